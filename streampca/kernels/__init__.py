@@ -1,0 +1,1 @@
+"""Arithmetic on blocks. This is the only layer that asks whether a block is dense or sparse."""

@@ -1,0 +1,188 @@
+"""Products of CSR blocks, centred without being filled in.
+
+Centring after a product cancels where a mean is large beside its spread. That takes a feature
+that is stored in over half of the rows, since in the others mean² ≤ variance. So those few are
+filled in and centred explicitly, and the rest implicitly.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..errors import ReadError
+from .dense import THREAD_WORK, Groups
+from .workspace import Workspace
+
+Array = np.ndarray
+Csr: TypeAlias = Any  # scipy.sparse.csr_array, which costs 0.1 s to import
+
+SLAB_ENTRIES = 300_000
+
+
+def csr(data: Array, indices: Array, indptr: Array, width: int) -> Csr:
+    from scipy.sparse import csr_array
+
+    return csr_array((data, indices, indptr), shape=(len(indptr) - 1, width))
+
+
+def check_indices(indices: Array, size: int, where: str) -> None:
+    if len(indices) and not 0 <= indices.min() <= indices.max() < size:
+        bad = indices[(indices < 0) | (indices >= size)][0]
+        raise ReadError(f"{where}: sparse index {bad} is outside 0 to {size - 1}")
+
+
+def check_structure(matrix: Any, where: str) -> None:
+    """Prove a SciPy CSR or CSC matrix safe to walk."""
+    indptr = matrix.indptr
+    if indptr[0] != 0 or (np.diff(indptr) < 0).any() or indptr[-1] > len(matrix.indices):
+        raise ReadError(f"{where}: indptr does not rise from 0 to the number of entries")
+    check_indices(matrix.indices, matrix.shape[getattr(matrix, "format", "") != "csc"], where)
+
+
+def checked(data: Array, indices: Array, indptr: Array, width: int, where: str) -> Csr:
+    """A canonical CSR block of floats from untrusted entries, which are left as they are."""
+    check_indices(indices, width, where)
+    exact = np.float32 if np.can_cast(data.dtype, np.float32) else np.float64
+    index = np.int32 if max(width, len(data)) < 2**31 else np.int64
+    block = csr(
+        np.ascontiguousarray(data, exact),
+        np.ascontiguousarray(indices, index),
+        indptr.astype(index),
+        width,
+    )
+    return canonical(block)
+
+
+def canonical(block: Csr) -> Csr:
+    """The block with each row's indices sorted and distinct."""
+    if block.has_canonical_format:
+        return block
+    block = block.tocsc().tocsr()  # sorts in linear time, and copies
+    if not block.has_canonical_format:
+        block = block.astype(np.float64)
+        block.sum_duplicates()
+    return block
+
+
+def with_data(block: Csr, data: Array) -> Csr:
+    return csr(data, block.indices, block.indptr, block.shape[1])
+
+
+def scale_rows(block: Csr, factors: Array) -> Csr:
+    return with_data(block, block.data * np.repeat(factors, np.diff(block.indptr)))
+
+
+def row_sums(block: Csr, values: Array) -> Array:
+    sums = np.zeros(block.shape[0])
+    filled = np.flatnonzero(np.diff(block.indptr))
+    sums[filled] = np.add.reduceat(values, block.indptr[filled], dtype=np.float64)
+    return sums
+
+
+def replace_columns(block: Csr, columns: Array, values: Array) -> Csr:
+    """The block with the sorted `columns` replaced by the dense `values`."""
+    rows, width = block.shape
+    kept = np.ones(width)
+    kept[columns] = 0
+    starts = np.arange(rows + 1, dtype=block.indices.dtype) * len(columns)
+    filled = csr(values.ravel(), np.tile(columns.astype(starts.dtype), rows), starts, width)
+    return with_data(block, block.data * kept[block.indices]) + filled
+
+
+def _entries(block: Csr) -> tuple[Array, Array, Array]:
+    """indptr, indices and data in the few forms that are compiled for."""
+    views = [np.ascontiguousarray(a).view() for a in (block.indptr, block.indices, block.data)]
+    for view in views:
+        view.flags.writeable = False
+    indptr, indices, data = views
+    return indptr.view(f"u{indptr.itemsize}"), indices.view(f"u{indices.itemsize}"), data
+
+
+def _column_sums(block: Csr, weights: Array, space: Workspace) -> tuple[Array, Array, Array]:
+    width = block.shape[1]
+    if space.compiled:
+        from . import sparse_loops
+
+        return sparse_loops.column_sums(*_entries(block), weights, width)
+    each = np.repeat(weights, np.diff(block.indptr))
+    weighted = each * block.data
+    stored, sums, squares = (
+        np.bincount(block.indices, terms, width)
+        for terms in (each, weighted, weighted * block.data)
+    )
+    return stored, sums, squares
+
+
+class Centred(NamedTuple):
+    """A centred, weighted block Z = values - outer(roots, residual)."""
+
+    values: Csr
+    roots: Array
+    residual: Array
+    squares: Array
+    groups: Groups
+
+
+def centre(block: Csr, weights: Array | None, shift: Array, space: Workspace) -> Centred:
+    row_weights = np.ones(block.shape[0]) if weights is None else np.array(weights, np.float64)
+    total = row_weights.sum()
+    stored, sums, squares = _column_sums(block, row_weights, space)
+    residual = sums / total
+    squares = squares - sums * residual
+    mean = residual - shift
+    full = np.flatnonzero(stored > total / 2)
+    if len(full):
+        values = block[:, full].toarray() - shift[full]
+        mean[full] = row_weights @ values / total
+        values -= mean[full]
+        residual[full], squares[full] = 0, row_weights @ values**2
+        block = replace_columns(block, full, values)
+    roots = np.sqrt(row_weights)
+    if weights is not None:
+        block = scale_rows(block, roots)
+    return Centred(block, roots, residual, squares, Groups(np.array([total]), mean[None]))
+
+
+def pairs(block: Csr) -> float:
+    """The multiplications in the upper triangle of X.T @ X."""
+    return float(np.square(np.diff(block.indptr), dtype=np.float64).sum() / 2)
+
+
+def add_scatter(out: Array, centred: Centred, space: Workspace) -> None:
+    """Add Z.T @ Z to the upper triangle of `out`."""
+    from . import sparse_loops
+
+    block = centred.values
+    excess = centred.residual * np.sqrt(centred.groups.weights[0])
+    slab = max(1, SLAB_ENTRIES * block.shape[0] // max(1, block.nnz))
+    entries = _entries(block)
+    space.share(
+        lambda _, member, members: sparse_loops.add_scatter(
+            out, *entries, excess, slab, member, members
+        ),
+        int(10 * pairs(block) / THREAD_WORK),
+    )
+
+
+def times(block: Csr, basis: Array, space: Workspace) -> Array:
+    """block @ basis in float64."""
+    if not space.compiled:
+        return np.asarray(block @ basis, np.float64)
+    from . import sparse_loops
+
+    out = np.zeros((block.shape[0], basis.shape[1]))
+    sparse_loops.add_scores(out, *_entries(block), basis)
+    return out
+
+
+def add_product(out: Array, centred: Centred, basis: Array, space: Workspace) -> None:
+    """Add Z.T @ Z @ basis to `out`."""
+    scores = times(centred.values, basis, space)[:, : out.shape[1]]
+    # Centred scores sum to zero, so the residual drops out of the second product.
+    scores = scores - np.outer(centred.roots, (centred.residual @ basis)[: out.shape[1]])
+    if space.compiled:
+        from . import sparse_loops
+
+        sparse_loops.add_loadings(out, *_entries(centred.values), scores)
+    else:
+        out += centred.values.T @ scores

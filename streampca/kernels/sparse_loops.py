@@ -1,0 +1,102 @@
+"""Compiled loops over CSR blocks.
+
+They check no bound. Every block has passed `sparse.checked`, which is where an index from a file
+is proved to be in range. Indices arrive unsigned, which spares a test for negative ones.
+"""
+
+import numpy as np
+from numba import njit
+
+Array = np.ndarray
+
+kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})
+
+
+@kernel
+def add_scatter(
+    out: Array,
+    indptr: Array,
+    indices: Array,
+    data: Array,
+    excess: Array,
+    slab: int,
+    member: int,
+    members: int,
+) -> None:
+    """Add X.T @ X - outer(excess, excess) to this member's rows of the upper triangle.
+
+    Walks each slab of rows by column, so that one row of `out` stays in cache. Each row's indices
+    must be sorted and distinct.
+    """
+    width = len(out)
+    for top in range(0, len(indptr) - 1, slab):
+        bottom = min(top + slab, len(indptr) - 1)
+        ends = np.zeros(width + 1, np.uint32)
+        for at in range(indptr[top], indptr[bottom]):
+            ends[indices[at] + 1] += 1
+        for column in range(width):
+            ends[column + 1] += ends[column]
+        tails = np.empty((ends[width], 2), np.uint32)
+        for row in range(top, bottom):
+            stop = indptr[row + 1]
+            for at in range(indptr[row], stop):
+                slot = ends[indices[at]]
+                ends[indices[at]] += 1
+                tails[slot, 0], tails[slot, 1] = at, stop
+        for column in range(member, width, members):
+            target = out[column]
+            for slot in range(ends[column - 1] if column else np.uint32(0), ends[column]):
+                start, stop = np.uint64(tails[slot, 0]), np.uint64(tails[slot, 1])
+                value = np.float64(data[start])
+                for at in range(start, stop):
+                    target[indices[at]] += value * data[at]
+    for column in range(member, width, members):
+        target, others, value = out[column][column:], excess[column:], excess[column]
+        for j in range(len(target)):
+            target[j] -= value * others[j]
+
+
+@kernel
+def add_scores(out: Array, indptr: Array, indices: Array, data: Array, basis: Array) -> None:
+    """out += X @ basis."""
+    for row in range(len(out)):
+        target = out[row]
+        at, stop = np.intp(indptr[row]), np.intp(indptr[row + 1])
+        while at + 4 <= stop:
+            a, b = basis[indices[at]], basis[indices[at + 1]]
+            c, e = basis[indices[at + 2]], basis[indices[at + 3]]
+            va, vb, vc, ve = data[at], data[at + 1], data[at + 2], data[at + 3]
+            for j in range(len(target)):
+                target[j] += (va * a[j] + vb * b[j]) + (vc * c[j] + ve * e[j])
+            at += 4
+        for rest in range(at, stop):
+            source, value = basis[indices[rest]], data[rest]
+            for j in range(len(target)):
+                target[j] += value * source[j]
+
+
+@kernel
+def add_loadings(out: Array, indptr: Array, indices: Array, data: Array, scores: Array) -> None:
+    """out += X.T @ scores."""
+    for row in range(len(scores)):
+        source = scores[row]
+        for at in range(indptr[row], indptr[row + 1]):
+            target, value = out[indices[at]], data[at]
+            for j in range(len(target)):
+                target[j] += value * source[j]
+
+
+@kernel
+def column_sums(
+    indptr: Array, indices: Array, data: Array, weights: Array, width: int
+) -> tuple[Array, Array, Array]:
+    """Per column, the weight of its stored entries, and their weighted sum and sum of squares."""
+    sums = np.zeros((width, 3))
+    for row in range(len(weights)):
+        weight = weights[row]
+        for at in range(indptr[row], indptr[row + 1]):
+            column, value = indices[at], data[at]
+            sums[column, 0] += weight
+            sums[column, 1] += weight * value
+            sums[column, 2] += weight * value * value
+    return sums[:, 0].copy(), sums[:, 1].copy(), sums[:, 2].copy()

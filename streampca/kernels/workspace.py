@@ -1,0 +1,87 @@
+"""The reused buffers and helper threads of one task."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache, cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+CACHE_LINE = 64
+
+
+@cache
+def has_wide_vectors() -> bool:
+    """Whether this processor has the 32 AVX-512 registers that a tile occupies."""
+    import llvmlite.binding
+
+    return bool(llvmlite.binding.get_host_cpu_features().get("avx512f"))
+
+
+def aligned(shape: Sequence[int], dtype: Any = np.float64) -> np.ndarray:
+    """Zeros that start on a cache line."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+class Workspace:
+    """Buffers that outlive a block, so that a pass touches no fresh pages, and `threads` helpers.
+
+    `compiled` says that the job is large enough to repay loading numba. It follows from the
+    job's size alone, so the same call always takes the same route and gives the same bits.
+    """
+
+    def __init__(self, threads: int = 1, compiled: bool = False) -> None:
+        self.threads = threads
+        self.compiled = compiled
+        self._buffers: dict[str, np.ndarray] = {}
+        self._helpers: list[Workspace] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Workspace, (self.threads, self.compiled)
+
+    @property
+    def tiled(self) -> bool:
+        """Whether dense products use our own tiles instead of BLAS."""
+        return self.compiled and has_wide_vectors()
+
+    @cached_property
+    def inner(self) -> "Workspace":
+        """Separate buffers, for work on values that lie in these."""
+        return Workspace(self.threads, self.compiled)
+
+    def buffer(self, name: str, shape: Sequence[int], dtype: Any = np.float64) -> np.ndarray:
+        """An array with arbitrary contents, valid until `name` is asked for again."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            self._buffers.pop(name, None)
+            self._buffers[name] = aligned([size], np.uint8)
+        return np.ndarray(shape, dtype, self._buffers[name])
+
+    def share(self, work: Callable[["Workspace", int, int], T], most: int) -> list[T]:
+        """Call `work(workspace, member, members)` on each of at most `most` threads."""
+        members = max(1, min(self.threads, most))
+        if members == 1:
+            return [work(self, 0, 1)]
+        while len(self._helpers) < members - 1:
+            self._helpers.append(Workspace())
+        for helper in self._helpers:
+            helper.compiled = self.compiled
+        with ThreadPoolExecutor(members - 1) as pool:
+            others = [
+                pool.submit(work, helper, member, members)
+                for member, helper in enumerate(self._helpers[: members - 1], 1)
+            ]
+            return [work(self, 0, members), *(other.result() for other in others)]
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence NumPy's overflow warnings where the result is checked afterwards."""
+    with np.errstate(over="ignore", invalid="ignore", under="ignore"):
+        yield

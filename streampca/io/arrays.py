@@ -1,0 +1,231 @@
+"""Stored N-dimensional arrays: small picklable descriptions from which boxes are read."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..errors import NotFoundError, ReadError
+from ..kernels.workspace import Workspace
+from ..sizes import round_up
+from .locations import Location
+
+Box = tuple[slice, ...]
+Ticks = Sequence[int]  # the chunk boundaries along one axis, from 0 to the size or beyond
+
+
+@dataclass
+class Tally:
+    """What a pass read."""
+
+    values: int = 0
+    absent_chunks: int = 0
+
+    def add(self, other: "Tally") -> None:
+        self.values += other.values
+        self.absent_chunks += other.absent_chunks
+
+
+class Session(ExitStack):
+    """One reader's buffers, counts and open handles. The handles close with it."""
+
+    def __init__(self, space: Workspace | None = None, tally: Tally | None = None) -> None:
+        super().__init__()
+        self.space = space or Workspace()
+        self.tally = tally or Tally()
+        self._kept: dict[Any, Any] = {}
+
+    def keep(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self._kept:
+            self._kept[key] = make()
+        return self._kept[key]
+
+
+def regular_grid(shape: Sequence[int], chunks: Sequence[int]) -> tuple[Ticks, ...]:
+    return tuple(range(0, round_up(n, c) + 1, c) for n, c in zip(shape, chunks, strict=True))
+
+
+def largest_step(ticks: Ticks) -> int:
+    return ticks.step if isinstance(ticks, range) else int(np.diff(ticks).max(initial=1))
+
+
+def cells(ticks: Ticks, part: slice) -> range:
+    """The chunks along one axis that a slice touches."""
+    return range(bisect_right(ticks, part.start) - 1, bisect_left(ticks, part.stop))
+
+
+def extent(box: Box) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in box)
+
+
+class Array(ABC):
+    """`grid` gives the boundaries on which reading is cheap; an axis of step 1 has none."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    stamps: Sequence[tuple[Location, tuple[Any, ...]]] = ()
+    remote = False
+    portable = True  # whether a worker process can read it
+    seconds_per_byte = 2e-10  # a rough cost of reading and decoding, for the planner
+    index_bytes = 0  # held in this description
+
+    @cached_property
+    def grid(self) -> tuple[Ticks, ...]:
+        return tuple(range(size + 1) for size in self.shape)
+
+    @property
+    def chunk_grid(self) -> tuple[Ticks, ...]:
+        """The units that are written, or not, as a whole."""
+        return self.grid
+
+    @property
+    def everything(self) -> Box:
+        return tuple(slice(0, size) for size in self.shape)
+
+    def watch(self, location: Location, stamp: tuple[Any, ...] | None = None) -> None:
+        """Tie this array to a file: reading fails once that file is changed or gone."""
+        self.stamps = [(location, stamp or location.stamp())]
+        self.remote, self.portable = location.remote, location.portable
+
+    def rest_on(self, arrays: Sequence["Array"]) -> None:
+        """Take over the properties of the arrays that this one is made from."""
+        self.stamps = [*self.stamps, *(stamp for array in arrays for stamp in array.stamps)]
+        self.remote = any(array.remote for array in arrays)
+        self.portable = all(array.portable for array in arrays)
+        self.seconds_per_byte = max(array.seconds_per_byte for array in arrays)
+        self.index_bytes = sum(array.index_bytes for array in arrays)
+
+    @abstractmethod
+    def read(self, box: Box, session: Session) -> np.ndarray:
+        """The values in a box, in any memory layout, valid until the session's next read."""
+
+    def read_bytes(self, size: Sequence[int], threads: int) -> int:
+        """The most memory that reading a box of this size, on the grid, takes."""
+        return math.prod(size) * self.dtype.itemsize
+
+    def written(self, box: Box, session: Session) -> bool:
+        """Whether any chunk that the box touches exists."""
+        return True
+
+    def chunks_in(self, box: Box) -> Iterator[tuple[int, ...]]:
+        return itertools.product(*map(cells, self.chunk_grid, box))
+
+    def fingerprint(self) -> Iterator[Any]:
+        """What changes when the values do."""
+        yield self.name, self.shape, self.dtype.str, [stamp for _, stamp in self.stamps]
+
+    def verify(self) -> None:
+        """Without this, a store that is not there would read as its fill value."""
+        for location, stamp in self.stamps:
+            try:
+                changed = location.stamp() != stamp
+            except FileNotFoundError:
+                raise NotFoundError(
+                    f"{self.name} is not there: {location.name} was found when the data was opened, "
+                    "but cannot be seen now, or from here"
+                ) from None
+            if changed:
+                raise ReadError(f"{self.name} changed while it was being read; run the call again")
+
+    def read_all(self) -> np.ndarray:
+        with Session() as session:
+            return np.array(self.read(self.everything, session))
+
+
+class MemoryArray(Array):
+    """Anything in this process that can be sliced. Masked values become NaN."""
+
+    portable = False
+    seconds_per_byte = 0.0
+
+    def __init__(self, values: Any, name: str, dtype: Any = None) -> None:
+        self.values, self.name, self.shape = values, name, tuple(values.shape)
+        self.dtype = np.dtype(dtype or values.dtype)
+
+    def _slice(self, box: Box) -> Any:
+        return self.values[box]
+
+    def read(self, box: Box, session: Session) -> np.ndarray:
+        values = self._slice(box)
+        session.tally.values += math.prod(extent(box))
+        return plain_array(values)
+
+    def read_bytes(self, size: Sequence[int], threads: int) -> int:
+        return 0 if type(self.values) is np.ndarray else 16 * math.prod(size)
+
+    def fingerprint(self) -> Iterator[Any]:
+        import zlib
+
+        yield from super().fingerprint()
+        step = max(1, 2**20 // max(1, math.prod(self.shape[1:])))
+        for first in range(0, self.shape[0], step):
+            box = (slice(first, min(first + step, self.shape[0])), *self.everything[1:])
+            yield zlib.crc32(np.ascontiguousarray(self.read(box, Session())).data)
+
+
+def plain_array(values: Any) -> np.ndarray:
+    if hasattr(values, "filled") and hasattr(values, "mask") and np.any(values.mask):
+        return values.astype(values.dtype if values.dtype.kind == "f" else float).filled(np.nan)
+    return np.asarray(values)
+
+
+class Reversed(Array):
+    """An array with its axes in the opposite order."""
+
+    def __init__(self, array: Array) -> None:
+        self.array, self.name, self.dtype = array, array.name, array.dtype
+        self.shape, self.grid = array.shape[::-1], array.grid[::-1]
+        self.rest_on([array])
+
+    @property
+    def chunk_grid(self) -> tuple[Ticks, ...]:
+        return self.array.chunk_grid[::-1]
+
+    def read(self, box: Box, session: Session) -> np.ndarray:
+        return self.array.read(box[::-1], session).T
+
+    def read_bytes(self, size: Sequence[int], threads: int) -> int:
+        return self.array.read_bytes(size[::-1], threads)
+
+    def written(self, box: Box, session: Session) -> bool:
+        return self.array.written(box[::-1], session)
+
+
+class Columns(Array):
+    """A matrix whose columns come from several arrays, or from fields of compound ones.
+
+    Each of `groups` is an array, a field of it or None, and the columns that it supplies.
+    """
+
+    def __init__(
+        self, name: str, groups: Sequence[tuple[Array, str | None, Sequence[int]]]
+    ) -> None:
+        self.name, self.groups = name, groups
+        self.arrays = list({id(array): array for array, _, _ in groups}.values())
+        self.shape = (self.arrays[0].shape[0], sum(len(columns) for _, _, columns in groups))
+        self.dtype = np.result_type(*((a.dtype[f] if f else a.dtype).base for a, f, _ in groups))
+        self.grid = (self.arrays[0].grid[0], (0, self.shape[1]))
+        self.rest_on(self.arrays)
+
+    def read(self, box: Box, session: Session) -> np.ndarray:
+        rows = extent(box)[0]
+        out = session.space.buffer("columns", (rows, self.shape[1]), self.dtype)
+        counted = session.tally.values + out.size
+        for array in self.arrays:
+            values = array.read((box[0], *array.everything[1:]), session)
+            for _, field, columns in (group for group in self.groups if group[0] is array):
+                out[:, columns] = (values[field] if field else values).reshape(rows, -1)
+        session.tally.values = counted
+        return out[:, box[1]]
+
+    def read_bytes(self, size: Sequence[int], threads: int) -> int:
+        inner = max(array.read_bytes((size[0], *array.shape[1:]), threads) for array in self.arrays)
+        return 2 * inner + size[0] * self.shape[1] * self.dtype.itemsize

@@ -1,0 +1,29 @@
+"""Finding the matrix in a file, its orientation and its labels, whatever the storage."""
+
+from ..nodes import Node
+from . import cells, cf, frames, instruments, matlab
+from .tables import Table, lookup
+
+# Each returns None for a file, or a dataset, that is not its own.
+_CONVENTIONS = (
+    cells.anndata,
+    cells.tenx,
+    cells.loom,
+    matlab.variable,
+    frames.hdf_store,
+    instruments.hyperspy,
+    instruments.nexus,
+)
+
+
+def find_table(root: Node, dataset: str | None) -> Table:
+    dataset = None if dataset is None else dataset.strip("/")
+    if root.shape is not None:
+        return cf.variable(root, lookup(root, dataset or ""))
+    for convention in _CONVENTIONS:
+        if table := convention(root, dataset):
+            return table
+    if dataset is None and {"train", "test", "neighbors"} <= set(root.keys()):  # ann-benchmarks
+        dataset = "train"
+    node = cf.only_variable(root) if dataset is None else lookup(root, dataset)
+    return cf.variable(root, node)

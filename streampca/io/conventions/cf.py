@@ -1,0 +1,96 @@
+"""The CF conventions of NetCDF and of xarray's Zarr. A plain array is the case with no attributes."""
+
+from collections.abc import Sequence
+
+from ..labels import Coordinate, Packing
+from ..nodes import Node
+from .tables import Table, matrices, matrix, only, shape_of
+
+_TIME_NAMES = ("time", "valid_time", "time_counter", "t")
+_KEPT_ATTRIBUTES = ("units", "calendar", "standard_name", "long_name", "axis")
+_NOT_DATA = (
+    "bounds",
+    "climatology",
+    "coordinates",
+    "cell_measures",
+    "ancillary_variables",
+    "grid_mapping",
+)
+
+
+def time_axes(dims: Sequence[str], coords: Sequence[Coordinate]) -> tuple[int, ...] | None:
+    """The one axis that is time, by name or else by its coordinate."""
+    timed = {
+        c.name
+        for c in coords
+        if c.attrs.get("axis") == "T"
+        or c.attrs.get("standard_name") == "time"
+        or " since " in c.attrs.get("units", "")
+        or c.values.dtype.kind == "M"
+    }
+    for names in (("time",), timed, _TIME_NAMES):
+        if (
+            len(
+                axes := [
+                    axis for axis, dim in enumerate(dims) if dim in names or dim.lower() in names
+                ]
+            )
+            == 1
+        ):
+            return tuple(axes)
+    return None
+
+
+def only_variable(root: Node) -> Node:
+    """The one array that is not a coordinate, a bound or another array's helper."""
+    found = list(matrices(root))
+    if len(found) > 1:
+        helpers = {
+            name for node in (root, *found) for key in _NOT_DATA for name in node.text(key).split()
+        }
+        found = [node for node in found if _key(node) not in helpers and not _is_bounds(node)]
+    return only(
+        root, [node for node in found if len(shape_of(node)) > 1] or [n for n in found if n.shape]
+    )
+
+
+def _key(node: Node) -> str:
+    return node.path.rpartition("/")[2]
+
+
+def _is_bounds(node: Node) -> bool:
+    return (
+        bool(node.dims)
+        and _key(node).endswith(("_bnds", "_bounds"))
+        and shape_of(node)[-1] in (2, 4)
+    )
+
+
+def _coordinate(root: Node, variable: Node, name: str, sizes: dict[str, int]) -> Coordinate | None:
+    folders = variable.path.split("/")[:-1]
+    nearest_first = (
+        root.get("/".join([*folders[:depth], name])) for depth in range(len(folders), -1, -1)
+    )
+    node = next(filter(None, nearest_first), None)
+    if node is None or not node.shape or node.text("NAME").startswith("This is a netCDF dimension"):
+        return None
+    dims = node.dims or (name,)
+    if node.shape != tuple(sizes.get(dim) for dim in dims):
+        return None
+    attrs = {key: text for key in _KEPT_ATTRIBUTES if (text := node.text(key))}
+    return Coordinate(
+        name, dims, node.array(), attrs, packing=Packing.of(node.attr, node.dtype, False)
+    )
+
+
+def variable(root: Node, node: Node) -> Table:
+    values, dims = matrix(node), node.dims
+    if node.shape is None:
+        return Table(values)
+    packing = Packing.of(node.attr, values.dtype, netcdf=dims is not None)
+    if dims is None or len(set(dims)) != len(node.shape):
+        return Table(values, packing=packing)
+    sizes = dict(zip(dims, node.shape, strict=True))
+    names = dict.fromkeys([*dims, *node.text("coordinates").split()])
+    coords = [found for name in names if (found := _coordinate(root, node, name, sizes))]
+    return Table(values, dims, time_axes(dims, coords), coords, packing=packing)

@@ -1,0 +1,118 @@
+"""Arrays that lie uncompressed in a file: .npy, contiguous HDF5, NetCDF-3 and memory maps."""
+
+import io
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import ReadError, UnsupportedDataError
+from .arrays import Array, Box, Session, extent
+from .locations import LocalLocation, Location
+
+
+def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class FlatArray(Array):
+    """Read into a reused buffer and not mapped, since mapped pages would count as resident."""
+
+    def __init__(
+        self,
+        name: str,
+        location: Location,
+        offset: int,
+        shape: Sequence[int],
+        dtype: Any,
+        strides: Sequence[int] | None = None,
+    ) -> None:
+        self.name, self.location, self.offset = name, location, offset
+        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
+        self.strides = tuple(strides or dense_strides(shape, self.dtype.itemsize))
+        self.watch(location)
+        needed, length = offset + self._reach(self.shape), self.stamps[0][1][0]
+        if math.prod(shape) and length is not None and length < needed:
+            raise ReadError(
+                f"{name} is truncated: shape {self.shape} takes {needed:,} bytes, "
+                f"and the file has {length:,}"
+            )
+
+    def _reach(self, size: Sequence[int]) -> int:
+        """Bytes from a box's first value to the end of its last."""
+        return self.dtype.itemsize + sum(
+            (n - 1) * s for n, s in zip(size, self.strides, strict=True)
+        )
+
+    def _is_compact(self, size: Sequence[int]) -> bool:
+        return self._reach(size) <= 2 * math.prod(size) * self.dtype.itemsize
+
+    def read(self, box: Box, session: Session) -> np.ndarray:
+        size = extent(box)
+        if not math.prod(size):
+            return np.empty(size, self.dtype)
+        first = self.offset + sum(p.start * s for p, s in zip(box, self.strides, strict=True))
+        # Peel off the slowest axes until what is left is one run of the file.
+        starts, run, outer = np.array([first]), list(size), []
+        for axis in sorted(range(len(size)), key=lambda axis: -self.strides[axis]):
+            if self._is_compact(run):
+                break
+            starts = np.add.outer(starts, np.arange(size[axis]) * self.strides[axis]).ravel()
+            run[axis] = 1
+            outer.append(axis)
+        out = session.space.buffer("band", (len(starts), self._reach(run)), np.uint8)
+        self.location.read_runs(starts.tolist(), out)
+        steps = dict(zip(outer, dense_strides([size[a] for a in outer], out.shape[1]), strict=True))
+        session.tally.values += math.prod(size)
+        strides = [steps.get(axis, stride) for axis, stride in enumerate(self.strides)]
+        return np.ndarray(size, self.dtype, out, strides=strides)
+
+    def read_bytes(self, size: Sequence[int], threads: int) -> int:
+        held = (
+            self._reach(size) if self._is_compact(size) else 2 * super().read_bytes(size, threads)
+        )
+        return held * (2 if self.remote else 1)
+
+
+def open_npy(location: Location) -> FlatArray:
+    head = io.BytesIO(location.read(0, 2**16).tobytes())
+    try:
+        first_version = np.lib.format.read_magic(head) == (1, 0)
+        parse = (
+            np.lib.format.read_array_header_1_0
+            if first_version
+            else np.lib.format.read_array_header_2_0
+        )
+        shape, fortran, dtype = parse(head)
+    except ValueError as error:
+        raise ReadError(f"{location.name} has a damaged .npy header: {error}") from None
+    if dtype.hasobject:
+        raise UnsupportedDataError(f"{location.name} holds pickled objects, not numbers")
+    strides = dense_strides(shape[::-1], dtype.itemsize)[::-1] if fortran else None
+    return FlatArray(location.name, location, head.tell(), shape, dtype, strides)
+
+
+def behind_memmap(values: np.memmap) -> FlatArray | None:
+    """The file under a read-only memory map, which workers can read and which stays unmapped."""
+    whole = values
+    while isinstance(whole.base, np.memmap):
+        whole = whole.base
+    path = values.filename
+    if (
+        values.mode != "r"
+        or not path
+        or not os.path.isfile(path)
+        or min(values.strides, default=0) <= 0
+    ):
+        return None
+    offset = whole.offset + values.ctypes.data - whole.ctypes.data
+    if os.path.getsize(path) < whole.offset + whole.nbytes or not values.size:
+        return None
+    array = FlatArray(
+        str(path), LocalLocation(str(path)), offset, values.shape, values.dtype, values.strides
+    )
+    # The path may by now name another file than the one that is mapped.
+    corner = tuple(slice(0, min(size, 4)) for size in values.shape)
+    return array if array.read(corner, Session()).tobytes() == values[corner].tobytes() else None

@@ -1,0 +1,253 @@
+"""HDF5: flat and chunked datasets are read without h5py, whose one lock would serialise decoding."""
+
+import array as compact
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ..errors import ReadError
+from ..sizes import ceil_div
+from . import codecs
+from .arrays import Array, Box, Session, Ticks, cells, regular_grid
+from .chunks import ChunkedArray, Stored
+from .flat import FlatArray, dense_strides
+from .locations import LocalLocation, Location
+from .nodes import Node
+from .remote import as_file
+from .virtual import VirtualArray, virtual_mappings
+
+_FILTERS = {
+    1: "zlib",
+    2: "shuffle",
+    3: "fletcher32",
+    32000: "lzf",
+    32001: "blosc",
+    32004: "lz4h5",
+    32015: "zstd",
+}
+SMALL_CHUNK_BYTES = 2**15  # below this, HDF5's own loop over unfiltered chunks beats ours
+
+
+@contextmanager
+def open_file(location: Location) -> Iterator[h5py.File]:
+    try:
+        file = h5py.File(as_file(location), "r")
+    except OSError as error:
+        raise ReadError(f"{location.name} cannot be opened as HDF5: {error}") from None
+    with file:
+        yield file
+
+
+def _local_file(file: h5py.File) -> LocalLocation | None:
+    """The path of an open file, if it still leads to that file."""
+    if file.driver not in ("sec2", "windows") or not os.path.isfile(file.filename):
+        return None
+    if not os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(file.filename)):
+        return None
+    if file.id.get_intent() & h5py.h5f.ACC_RDWR:
+        file.flush()  # this process has it open for writing, and may hold data back
+    return LocalLocation(os.path.abspath(file.filename))
+
+
+class Hdf5Node(Node):
+    """`remote` is the location of a file that h5py reads through a file object."""
+
+    def __init__(
+        self, item: Any, file: str, path: str = "", remote: Location | None = None
+    ) -> None:
+        self.item, self.file, self.path, self.remote = item, file, path, remote
+        if isinstance(item, h5py.Dataset):
+            self.shape, self.dtype = item.shape or (), item.dtype
+
+    def attr(self, name: str) -> Any:
+        try:
+            value = self.item.attrs.get(name)
+        except (OSError, TypeError):  # PyTables writes types that h5py cannot read
+            return None
+        return None if isinstance(value, h5py.Empty) else value
+
+    def keys(self) -> list[str]:
+        return list(self.item) if isinstance(self.item, h5py.Group) else []
+
+    def child(self, key: str) -> Node | None:
+        item = self.item.get(key) if isinstance(self.item, h5py.Group) else None
+        if not isinstance(item, h5py.Group | h5py.Dataset):
+            return None
+        return Hdf5Node(item, self.file, self.below(key), self.remote)
+
+    def dead_link(self, path: str) -> str | None:
+        """What the link at `path` points to, given that nothing is there."""
+        link = self.item.get(path, getlink=True) if isinstance(self.item, h5py.Group) else None
+        return f"{link.filename}:{link.path}" if isinstance(link, h5py.ExternalLink) else None
+
+    @property
+    def dims(self) -> tuple[str, ...] | None:
+        if "DIMENSION_LIST" not in self.item.attrs or not all(map(len, self.item.dims)):
+            return None
+        return tuple(dim[0].name.rpartition("/")[2] for dim in self.item.dims)
+
+    def array(self) -> Array:
+        if self.shape is None:
+            return super().array()
+        try:
+            return describe(self.item, self.name, self.remote)
+        except (RuntimeError, KeyError) as error:
+            raise ReadError(f"{self.name} is damaged: {error}") from None
+
+
+class _ChunkTable:
+    """The address, size and filter mask of each chunk that exists."""
+
+    def __init__(self, dataset: h5py.Dataset) -> None:
+        rows = compact.array("q")
+        dataset.id.chunk_iter(
+            lambda c: rows.extend((c.byte_offset, c.size, c.filter_mask, *c.chunk_offset))
+        )
+        table = np.frombuffer(rows, np.int64).reshape(-1, 3 + dataset.ndim)
+        table = table[(table[:, 3:] < dataset.shape).all(axis=1)]
+        self.steps = dense_strides(list(map(ceil_div, dataset.shape, dataset.chunks)), 1)
+        keys = table[:, 3:] // dataset.chunks @ np.array(self.steps, np.int64)
+        order = np.argsort(keys)
+        self.keys, self.entries = keys[order], table[order, :3]
+
+    def find(self, index: tuple[int, ...]) -> list[int] | None:
+        key = sum(cell * step for cell, step in zip(index, self.steps, strict=True))
+        at = self.keys.searchsorted(key)
+        return self.entries[at].tolist() if at < len(self.keys) and self.keys[at] == key else None
+
+
+class Hdf5Chunks(ChunkedArray):
+    def __init__(
+        self, dataset: h5py.Dataset, name: str, location: Location, filters: list[str]
+    ) -> None:
+        self.name, self.location, self.shape, self.dtype = (
+            name,
+            location,
+            dataset.shape,
+            dataset.dtype,
+        )
+        self.watch(location)
+        self.describe(
+            regular_grid(self.shape, dataset.chunks),
+            filters,
+            dataset.fillvalue,
+            range(dataset.ndim),
+        )
+        self.table = _ChunkTable(dataset)
+        self.index_bytes = 100 * len(self.table.keys)
+        if dataset.file.userblock_size and len(self.table.keys):
+            # Older HDF5 builds leave the user block out of chunk addresses.
+            first = dataset.id.get_chunk_info(0)
+            stored = dataset.id.read_direct_chunk(first.chunk_offset)[1]
+            index = tuple(o // c for o, c in zip(first.chunk_offset, dataset.chunks, strict=True))
+            address = (self.table.find(index) or [0])[0]
+            if location.read(address, first.size).tobytes() != stored:
+                self.table.entries[:, 0] += dataset.file.userblock_size
+
+    def locate(self, index: tuple[int, ...], session: Session) -> Stored | None:
+        entry = self.table.find(index)
+        if entry is None:
+            return None
+        address, size, skipped = entry
+        applied = [name for bit, name in enumerate(self.codecs) if not skipped >> bit & 1]
+        return Stored(self.location, address, size, applied)
+
+
+class Hdf5Dataset(Array):
+    """Any dataset, read by h5py: from `location`, or else from the handle itself."""
+
+    seconds_per_byte = 15e-10
+
+    def __init__(self, dataset: h5py.Dataset, name: str, location: Location | None) -> None:
+        self.name, self.shape, self.dtype = name, dataset.shape or (), dataset.dtype
+        self.location, self.path, self.chunks = location, dataset.name, dataset.chunks
+        self.handle = None if location else dataset
+        self.portable = False
+        if location:
+            self.watch(location)
+        self.table: _ChunkTable | None = None
+        self.empty = not (dataset.id.get_storage_size() or dataset.is_virtual or dataset.external)
+        if self.chunks and dataset.id.get_num_chunks() < math.prod(
+            map(ceil_div, self.shape, self.chunks)
+        ):
+            self.table = _ChunkTable(dataset)
+
+    @cached_property
+    def grid(self) -> tuple[Ticks, ...]:
+        return regular_grid(self.shape, self.chunks or [1] * len(self.shape))
+
+    def _open(self, session: Session) -> h5py.Dataset:
+        import hdf5plugin  # noqa: F401  registers the filters, in whichever process reads
+
+        if self.location is None:
+            return self.handle
+        return session.enter_context(open_file(self.location))[self.path]
+
+    def written(self, box: Box, session: Session) -> bool:
+        return any(map(self.table.find, self.chunks_in(box))) if self.table else not self.empty
+
+    def read(self, box: Box, session: Session) -> np.ndarray:
+        dataset = session.keep(self, lambda: self._open(session))
+        if self.table:
+            session.tally.absent_chunks += sum(
+                not self.table.find(at) for at in self.chunks_in(box)
+            )
+        else:
+            session.tally.absent_chunks += self.empty
+        touched = (cells(ticks, part) for ticks, part in zip(self.grid, box, strict=True))
+        session.tally.values += math.prod(
+            min(ticks[along.stop], size) - ticks[along.start]
+            for ticks, along, size in zip(self.grid, touched, self.shape, strict=True)
+        )
+        try:
+            return np.asarray(dataset[box])
+        except OSError as error:
+            where = ", ".join(f"{part.start}:{part.stop}" for part in box)
+            raise ReadError(f"{self.name}: [{where}] cannot be decoded: {error}") from None
+
+    def read_bytes(self, size: Sequence[int], threads: int) -> int:
+        held = 2 * super().read_bytes(size, threads) + 2**23
+        if not self.chunks:
+            return held
+        count = math.prod(map(ceil_div, size, self.chunks))
+        return held + 3 * super().read_bytes(self.chunks, threads) + 6000 * count
+
+
+def _filters(dataset: h5py.Dataset) -> list[str]:
+    creation = dataset.id.get_create_plist()
+    stages = (creation.get_filter(stage) for stage in range(creation.get_nfilters()))
+    return [_FILTERS.get(code, "unknown") for code, *_ in stages]
+
+
+def describe(
+    dataset: h5py.Dataset, name: str, remote: Location | None = None, nested: bool = False
+) -> Array:
+    """The fastest reader that fully understands a dataset's layout."""
+    location = remote or _local_file(dataset.file)
+    if dataset.is_virtual:
+        by_h5py = Hdf5Dataset(dataset, name, location)
+        mappings = virtual_mappings(dataset, name, remote, lambda d, n: describe(d, n, nested=True))
+        if mappings.sources:
+            by_h5py.rest_on(mappings.sources)
+        if nested or not mappings.simple:
+            return by_h5py
+        return VirtualArray(by_h5py, dataset.fillvalue, mappings)
+    # The dtype can hide a narrower stored type, such as 12 bits in 16.
+    as_stored = dataset.dtype.kind in "biuf" and dataset.id.get_type() == h5py.h5t.py_create(
+        dataset.dtype
+    )
+    if location and as_stored and dataset.shape and dataset.size and not dataset.external:
+        if dataset.chunks:
+            filters = _filters(dataset)
+            large = math.prod(dataset.chunks) * dataset.dtype.itemsize >= SMALL_CHUNK_BYTES
+            if codecs.can_decode(filters) and (filters or large or remote):
+                return Hdf5Chunks(dataset, name, location, filters)
+        elif dataset.id.get_storage_size() and (offset := dataset.id.get_offset()):
+            return FlatArray(name, location, offset, dataset.shape, dataset.dtype)
+    return Hdf5Dataset(dataset, name, location)

@@ -1,0 +1,222 @@
+"""Where bytes live: on a local disk, or in a zip archive. `remote.py` adds URLs."""
+
+import os
+import struct
+import zipfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import NotFoundError, ReadError
+from ..kernels.workspace import Workspace
+
+Bytes = np.ndarray  # of uint8
+
+
+class Location(ABC):
+    """A file or folder. Small, picklable, and never open between calls.
+
+    Only true absence raises `FileNotFoundError`: any other failure is a `ReadError`.
+    """
+
+    remote = False
+    portable = True  # whether another process can use it
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """For messages: free of credentials."""
+
+    @abstractmethod
+    def child(self, key: str) -> "Location": ...
+
+    @abstractmethod
+    def read(
+        self, start: int = 0, size: int | None = None, space: Workspace | None = None
+    ) -> Bytes:
+        """Up to `size` bytes, perhaps in a buffer of `space`. A negative `start` is from the end."""
+
+    @abstractmethod
+    def children(self) -> list[str]: ...
+
+    @abstractmethod
+    def stamp(self) -> tuple[Any, ...]:
+        """The size, followed by whatever else changes when the file does."""
+
+    def stamps_below(self) -> Iterator[Any]:
+        """What changes when any file in this folder does, as far as that can be known."""
+        yield from ()
+
+    def exists(self) -> bool:
+        try:
+            self.stamp()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def read_runs(self, starts: Sequence[int], out: Bytes) -> None:
+        """Fill each row of `out` from its position in the file."""
+        for start, run in zip(starts, out, strict=True):
+            run[:] = self.whole(self.read(start, len(run)), start, len(run))
+
+    def whole(self, data: Bytes, start: int, size: int) -> Bytes:
+        if len(data) < size:
+            raise ReadError(f"{self.name} is truncated: it ends before byte {start + size}")
+        return data
+
+    def absent(self) -> NotFoundError:
+        return NotFoundError(f"{self.name} does not exist")
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+
+@dataclass(frozen=True, repr=False)
+class LocalLocation(Location):
+    path: str  # absolute, so that it means the same in every process
+
+    @property
+    def name(self) -> str:
+        return self.path
+
+    def child(self, key: str) -> "LocalLocation":
+        return LocalLocation(f"{self.path}/{key}")
+
+    def _failure(self, error: OSError) -> OSError:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            return ReadError(f"{self.path} cannot be read: {error.strerror}")
+        if os.path.islink(self.path):  # as git-annex and DVC leave content that was not fetched
+            return ReadError(f"{self.path} is a link to {os.readlink(self.path)}, which is missing")
+        return self.absent()
+
+    def read(
+        self, start: int = 0, size: int | None = None, space: Workspace | None = None
+    ) -> Bytes:
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                length = file.seek(0, os.SEEK_END)
+                start = max(0, length + start) if start < 0 else min(start, length)
+                size = length - start if size is None else min(size, length - start)
+                # Asking for a little more spares a new buffer for each slightly larger chunk.
+                room = (size | 0xFFFF) + 1
+                out = (
+                    space.buffer("stored", [room], np.uint8) if space else np.empty(size, np.uint8)
+                )
+                return _fill(file, start, out[:size])
+        except OSError as error:
+            raise self._failure(error) from None
+
+    def read_runs(self, starts: Sequence[int], out: Bytes) -> None:
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                short = [
+                    s for s, run in zip(starts, out, strict=True) if _fill(file, s, run) is not run
+                ]
+        except OSError as error:
+            raise self._failure(error) from None
+        if short:
+            self.whole(out[0, :0], short[0], out.shape[1])
+
+    def children(self) -> list[str]:
+        return sorted(os.listdir(self.path))
+
+    def stamp(self) -> tuple[Any, ...]:
+        try:
+            status = os.stat(self.path)
+        except OSError as error:
+            raise self._failure(error) from None
+        return status.st_size, status.st_mtime_ns
+
+    def stamps_below(self) -> Iterator[Any]:
+        for folder, folders, names in os.walk(self.path):
+            folders.sort()
+            for name in sorted(names):
+                yield name, LocalLocation(os.path.join(folder, name)).stamp()
+
+
+def _fill(file: Any, start: int, out: Bytes) -> Bytes:
+    """`out` itself, filled, or as much of it as the file had."""
+    file.seek(start)
+    done = file.readinto(out)
+    while done < len(out):
+        count = file.readinto(out[done:])
+        if not count:
+            return out[:done]
+        done += count
+    return out
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ZipLocation(Location):
+    """A member or folder of a zip. The directory is read once; members are then read by range."""
+
+    archive: Location
+    members: dict[str, tuple[int, int, int, int, int]] = field(repr=False)
+    key: str = ""
+
+    @classmethod
+    def of(cls, archive: Location, file: Any) -> "ZipLocation":
+        """The innermost folder that holds all of the archive's members."""
+        try:
+            with zipfile.ZipFile(file) as opened:
+                entries = opened.infolist()
+        except zipfile.BadZipFile as error:
+            raise ReadError(f"{archive.name} is a truncated or damaged zip: {error}") from None
+        # Where a name repeats, the last entry is the one in force.
+        members = {
+            e.filename: (e.header_offset, e.compress_size, e.file_size, e.compress_type, e.CRC)
+            for e in entries
+            if not e.is_dir() and not e.filename.startswith("__MACOSX/")
+        }
+        return cls(archive, members, os.path.commonprefix(list(members)).rpartition("/")[0])
+
+    @property
+    def remote(self) -> bool:  # type: ignore[override]
+        return self.archive.remote
+
+    @property
+    def name(self) -> str:
+        return f"{self.archive.name}/{self.key}".rstrip("/")
+
+    def child(self, key: str) -> "ZipLocation":
+        return replace(self, key=f"{self.key}/{key}".lstrip("/"))
+
+    def exists(self) -> bool:
+        return self.key in self.members
+
+    def read(
+        self, start: int = 0, size: int | None = None, space: Workspace | None = None
+    ) -> Bytes:
+        import imagecodecs
+
+        if not self.exists():
+            raise self.absent()
+        header, stored, length, method, checksum = self.members[self.key]
+        sizes = self.archive.whole(self.archive.read(header + 26, 4), header + 26, 4)
+        body = header + 30 + sum(struct.unpack("<HH", sizes.tobytes()))
+        start = max(0, length + start) if start < 0 else min(start, length)
+        size = length - start if size is None else min(size, length - start)
+        if method == zipfile.ZIP_STORED and size < length:
+            return self.archive.read(body + start, size, space)
+        if method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ReadError(f"{self.name} uses zip method {method}; unzip the archive first")
+        data = self.archive.read(body, stored, space)
+        if method == zipfile.ZIP_DEFLATED:
+            try:
+                data = imagecodecs.deflate_decode(data, raw=True, out=np.empty(length, np.uint8))
+            except RuntimeError as error:
+                raise ReadError(f"{self.name} is damaged: {error}") from None
+        if imagecodecs.deflate_crc32(data) != checksum:
+            raise ReadError(f"{self.name} is damaged: it fails the zip's checksum")
+        return data[start : start + size]
+
+    def children(self) -> list[str]:
+        prefix = f"{self.key}/".lstrip("/")
+        below = (name[len(prefix) :] for name in self.members if name.startswith(prefix))
+        return sorted({name.partition("/")[0] for name in below})
+
+    def stamp(self) -> tuple[Any, ...]:
+        return self.archive.stamp()

@@ -1,0 +1,113 @@
+"""The tree of groups and arrays in a file, as the conventions see it whatever the storage."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError, listing
+from .arrays import Array
+
+
+class Node(ABC):
+    """A group, or an array if `shape` is not None. Valid while its file is open."""
+
+    file: str  # for messages
+    path: str  # from the root, without a leading slash
+    shape: tuple[int, ...] | None = None
+    dtype: np.dtype = np.dtype(object)
+
+    @abstractmethod
+    def attr(self, name: str) -> Any:
+        """An attribute as stored, or None."""
+
+    def keys(self) -> list[str]:
+        return []
+
+    def child(self, key: str) -> "Node | None":
+        return None
+
+    def array(self) -> Array:
+        raise DataError(f"{self.name} is a group, not an array; it holds {listing(self.keys())}")
+
+    @property
+    def dims(self) -> tuple[str, ...] | None:
+        """The names of an array's axes, where the storage records them."""
+        return None
+
+    @property
+    def name(self) -> str:
+        return f"{self.file}:{self.path}" if self.path else self.file
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.shape is not None and self.dtype.kind in "biuf"
+
+    def text(self, name: str) -> str:
+        """An attribute as text, or "" if there is none."""
+        value = self.attr(name)
+        return " ".join(as_text(np.ravel(value))) if value is not None else ""
+
+    def get(self, path: str) -> "Node | None":
+        node: Node | None = self
+        for key in filter(None, path.split("/")):
+            node = node.child(key) if node else None
+        return node
+
+    def children(self) -> Iterator["Node"]:
+        return filter(None, map(self.child, self.keys()))
+
+    def walk(self, depth: int = 12) -> Iterator["Node"]:
+        """This node and all below it. The depth limit ends cycles of links."""
+        yield self
+        for child in self.children() if depth else ():
+            yield from child.walk(depth - 1)
+
+    def below(self, key: str) -> str:
+        return f"{self.path}/{key}".lstrip("/")
+
+
+def as_text(values: np.ndarray) -> np.ndarray:
+    """An object array of `str`, from bytes or anything else."""
+    texts = [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values.flat]
+    return np.array(texts, object).reshape(values.shape)
+
+
+class Leaf(Node):
+    """An array that is already described, or a flat group of such."""
+
+    def __init__(
+        self,
+        file: str,
+        path: str = "",
+        array: Array | None = None,
+        attrs: dict[str, Any] | None = None,
+        dims: tuple[str, ...] | None = None,
+    ) -> None:
+        self.file, self.path, self._array, self._attrs, self._dims = (
+            file,
+            path,
+            array,
+            attrs or {},
+            dims,
+        )
+        self.members: dict[str, Node] = {}
+        if array:
+            self.shape, self.dtype = array.shape, array.dtype
+
+    def attr(self, name: str) -> Any:
+        return self._attrs.get(name)
+
+    def keys(self) -> list[str]:
+        return list(self.members)
+
+    def child(self, key: str) -> Node | None:
+        return self.members.get(key)
+
+    def array(self) -> Array:
+        return self._array or super().array()
+
+    @property
+    def dims(self) -> tuple[str, ...] | None:
+        return self._dims

@@ -1,0 +1,183 @@
+"""URLs, through fsspec. Credentials stay out of every name, message and traceback."""
+
+import io
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+import numpy as np
+
+from ..errors import MissingExtraError, ReadError
+from ..kernels.workspace import Workspace
+from .locations import Bytes, Location
+
+T = TypeVar("T")
+
+REQUESTS_IN_FLIGHT = 32
+REQUEST_BYTES = 4 * 2**20
+ATTEMPTS = 7
+
+
+def is_url(text: str) -> bool:
+    return bool(re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", text))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(error, "status", None) or getattr(error.__cause__, "status", None)
+
+
+def _is_absence(error: BaseException) -> bool:
+    """fsspec's HTTP look-up reports every failure as a missing file, with the truth as the cause."""
+    cause = error.__cause__
+    if not isinstance(error, FileNotFoundError):
+        return False
+    if _status(error):
+        return _status(error) == 404
+    return cause is None or isinstance(cause, FileNotFoundError) or hasattr(cause, "response")
+
+
+def _may_pass(error: BaseException) -> bool:
+    final = PermissionError | ImportError | TypeError | ValueError | KeyboardInterrupt
+    refused = (_status(error) or 0) in (400, 401, 403, 405, 416)
+    return not (_is_absence(error) or isinstance(error, final) or refused)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class RemoteLocation(Location):
+    url: str = field(repr=False)
+    options: Mapping[str, Any] = field(repr=False)
+    remote = True
+
+    @property
+    def is_http(self) -> bool:
+        return self.url.startswith(("http://", "https://"))
+
+    @property
+    def name(self) -> str:
+        url = re.sub(r"://[^/]*@", "://", self.url)
+        return url.partition("?")[0] if self.is_http else url
+
+    def child(self, key: str) -> "RemoteLocation":
+        base, mark, query = self.url.partition("?") if self.is_http else (self.url, "", "")
+        return replace(self, url=f"{base.rstrip('/')}/{key}{mark}{query}")
+
+    def _scrub(self, text: str) -> str:
+        in_url = re.findall(r"://[^/:]*:([^/]*)@", self.url) + re.findall(r"=([^&]+)", self.url)
+        secrets = {*_texts(self.options), *in_url, *map(unquote, in_url)}
+        for secret in sorted(filter(lambda s: len(s) > 3, secrets), key=len, reverse=True):
+            text = text.replace(secret, "***")
+        return text
+
+    def _request(self, call: Callable[[Any, str], T]) -> T:
+        """`call(filesystem, path)`, tried again while it fails in a way that may pass."""
+        try:
+            import tenacity
+            from fsspec.core import url_to_fs
+
+            system, path = url_to_fs(self.url, **{"use_listings_cache": False, **self.options})
+            return tenacity.Retrying(
+                retry=tenacity.retry_if_exception(_may_pass),
+                stop=tenacity.stop_after_attempt(ATTEMPTS) | tenacity.stop_after_delay(30),
+                wait=tenacity.wait_random_exponential(0.05),
+                reraise=True,
+            )(call, system, path)
+        except ImportError as error:
+            failure: Exception = MissingExtraError(
+                f"reading {self.name} needs the `remote` extra, or fsspec's package for it: {error}"
+            )
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
+            reason = f"HTTP {_status(error)}" if _status(error) else self._scrub(repr(cause))
+            failure = ReadError(f"{self.name} could not be fetched: {reason}")
+            failure = self.absent() if _is_absence(error) else failure
+        # Raised out here, so that the original, which may quote credentials, is not attached.
+        raise failure
+
+    def read(
+        self, start: int = 0, size: int | None = None, space: Workspace | None = None
+    ) -> Bytes:
+        if size == 0:
+            return np.empty(0, np.uint8)
+        end = None if size is None or start < 0 else start + size
+        limits = {"start": start, "end": end} if start or end else {}
+        data = self._request(lambda system, path: system.cat_file(path, **limits))
+        if size is not None and len(data) > size and start:
+            raise ReadError(f"the server of {self.name} ignores range requests, which this needs")
+        return np.frombuffer(data, np.uint8)[:size]
+
+    def read_runs(self, starts: Sequence[int], out: Bytes) -> None:
+        pieces = [
+            (start + first, run[first : first + REQUEST_BYTES])
+            for start, run in zip(starts, out, strict=True)
+            for first in range(0, len(run), REQUEST_BYTES)
+        ]
+        with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
+            list(pool.map(lambda p: Location.read_runs(self, [p[0]], p[1][None]), pieces))
+
+    def children(self) -> list[str]:
+        paths = self._request(lambda system, path: system.ls(path, detail=False))
+        return sorted({path.rstrip("/").rpartition("/")[2] for path in paths})
+
+    def glob(self) -> list["RemoteLocation"]:
+        urls = self._request(lambda fs, path: [fs.unstrip_protocol(p) for p in fs.glob(path)])
+        return [replace(self, url=url) for url in urls]
+
+    def stamp(self) -> tuple[Any, ...]:
+        return _stamp(self._request(lambda system, path: system.info(path)))
+
+    def stamps_below(self) -> Iterator[Any]:
+        if not self.is_http:  # which has no listing
+            found = self._request(lambda system, path: system.find(path, detail=True))
+            yield from ((name, _stamp(found[name])) for name in sorted(found))
+
+
+def _stamp(info: Mapping[str, Any]) -> tuple[Any, ...]:
+    marks = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified")
+    return info.get("size"), next((str(info[mark]) for mark in marks if info.get(mark)), None)
+
+
+class RangeFile(io.RawIOBase):
+    """A location as a file object, for the libraries that parse headers."""
+
+    def __init__(self, location: Location) -> None:
+        from fsspec.caching import BlockCache
+
+        self._size, self._position = location.stamp()[0], 0
+        if self._size is None:
+            raise ReadError(f"the server of {location.name} does not give the file's size")
+        self._cache = BlockCache(
+            2**16, lambda a, b: location.read(a, min(b, self._size) - a).tobytes(), self._size, 64
+        )
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return int(self._position)
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._position + len(buffer), self._size)
+        data = self._cache._fetch(self._position, stop)
+        memoryview(buffer).cast("B")[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def as_file(location: Location) -> Any:
+    """What h5py, zipfile and SciPy open: a path if there is one, else a file object."""
+    return getattr(location, "path", None) or RangeFile(location)

@@ -1,0 +1,327 @@
+"""A `Source`: the matrix of samples × features that one or more stored arrays make up."""
+
+import itertools
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError, OptionError, listing
+from ..kernels.blocks import Block, Matrix
+from ..kernels.workspace import Workspace
+from .arrays import Array, Session, Tally
+from .labels import Labels
+from .parts import Limits, Part
+
+Span = tuple[int, int]
+
+
+def selection(choice: Any, labels: Sequence[Labels], option: str) -> range | np.ndarray:
+    """The positions that `samples` or `features` picks, in the order given."""
+    size = sum(math.prod(part.shape) for part in labels)
+    if isinstance(choice, slice):
+        return range(size)[choice]
+    if isinstance(choice, str):
+        flags = [{flag.name: flag for flag in part.flags} for part in labels]
+        if not all(choice in columns for columns in flags):
+            raise OptionError(
+                f"{option}={choice!r} is not a boolean column of the data; "
+                f"it has: {listing(flags[0]) or 'none'}"
+            )
+        choice = np.concatenate([columns[choice].load() for columns in flags])
+    values = np.asarray(choice)
+    if values.dtype == bool:
+        if values.size != size:
+            raise OptionError(
+                f"{option} is a mask of shape {values.shape}, but there are {size} {option}"
+            )
+        return np.flatnonzero(values)
+    if values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
+        raise OptionError(
+            f"{option} must be a boolean mask, a slice or integers, not {values.dtype} {values.shape}"
+        )
+    if len(outside := values[(values < -size) | (values >= size)]):
+        raise OptionError(f"{option} has the index {outside[0]}, but there are {size} {option}")
+    return values.astype(np.intp) % max(1, size)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Source:
+    """Data that has been opened: a small description, with no file held open.
+
+    Attributes
+    ----------
+    shape : (n, d), after `samples`
+    sample_shape, feature_shape : the axes that were flattened into n and d
+    feature_names : (d,) array of str, or None
+    """
+
+    parts: Sequence[Part]
+    sample_labels: Sequence[Labels]  # one for each part
+    features: Labels
+    chosen: range | np.ndarray | None = None  # the rows in use, rising
+    order: np.ndarray | None = None  # where each goes in an output, unless in that order
+    epsilon: float | None = None  # of the values, if they were converted on the way in
+    files: tuple[str, ...] = ()  # that another library reads the values from
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        return [0, *itertools.accumulate(part.shape[0] for part in self.parts)]
+
+    @property
+    def name(self) -> str:
+        more = len(self.parts) - 1
+        return self.parts[0].name + (f" and {more} more" if more else "")
+
+    @property
+    def stored_rows(self) -> Any:
+        """How many rows there are before `samples`; None if that is not known yet."""
+        return self.offsets[-1]
+
+    @property
+    def shape(self) -> tuple[Any, int]:
+        return self.stored_rows if self.chosen is None else len(self.chosen), math.prod(
+            self.features.shape
+        )
+
+    @property
+    def sample_shape(self) -> tuple[Any, ...]:
+        shapes = [labels.shape for labels in self.sample_labels]
+        if self.chosen is not None or not shapes[0] or len({shape[1:] for shape in shapes}) > 1:
+            return (self.shape[0],)
+        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+
+    @property
+    def feature_shape(self) -> tuple[int, ...]:
+        return self.features.shape
+
+    @property
+    def feature_names(self) -> np.ndarray | None:
+        return self.features.names
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        return np.result_type(*{part.dtype for part in self.parts})
+
+    @property
+    def rounding(self) -> float:
+        """The relative spacing of the coarsest floats in the data; 0 for integers."""
+        floats = {part.dtype for part in self.parts if part.dtype.kind == "f"}
+        return self.epsilon or max((float(np.finfo(dtype).eps) for dtype in floats), default=0.0)
+
+    @property
+    def sparse(self) -> bool:
+        return all(part.sparse for part in self.parts)
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [array for part in self.parts for array in part.arrays]
+
+    @property
+    def portable(self) -> bool:
+        return all(array.portable for array in self.arrays)
+
+    @property
+    def remote(self) -> bool:
+        return any(array.remote for array in self.arrays)
+
+    @property
+    def stored_values(self) -> int:
+        return sum(part.stored_values for part in self.parts)
+
+    @property
+    def seconds_per_pass(self) -> float:
+        """A rough cost of reading everything on one core."""
+        return sum(math.prod(a.shape) * a.dtype.itemsize * a.seconds_per_byte for a in self.arrays)
+
+    def __repr__(self) -> str:
+        kind = "sparse " if self.sparse else ""
+        return (
+            f"<streampca.Source {self.name}: {self.shape[0]} × {self.shape[1]} {kind}{self.dtype}>"
+        )
+
+    def select(self, samples: Any) -> "Source":
+        """This source with only some of its samples."""
+        if self.chosen is not None and isinstance(samples, str):
+            named = np.zeros(self.stored_rows, bool)
+            named[selection(samples, self.sample_labels, "samples")] = True
+            samples = named[self.rows_in_order()]
+        labels = self.sample_labels if self.chosen is None else [Labels((len(self.chosen),), ("",))]
+        rows = selection(samples, labels, "samples")
+        if self.chosen is not None:
+            rows = self.rows_in_order()[np.asarray(rows, np.intp)]
+        if rows.step > 0 if isinstance(rows, range) else (np.diff(rows) >= 0).all():
+            return replace(self, chosen=rows, order=None)
+        order = np.argsort(rows, kind="stable")
+        return replace(self, chosen=np.asarray(rows)[order], order=order)
+
+    def rows_in_order(self) -> np.ndarray:
+        """The stored row behind each row of an output."""
+        rows = np.asarray(range(self.stored_rows) if self.chosen is None else self.chosen, np.intp)
+        return rows if self.order is None else rows[np.argsort(self.order)]
+
+    def transposed(self) -> "Source":
+        """The features of a single part as rows, with all of its samples as columns."""
+        return Source([self.parts[0].transposed()], [self.features], self.sample_labels[0])
+
+    def paths(self) -> list[str]:
+        """The local files and stores behind the data, which no output may replace."""
+        found = (location for array in self.arrays for location, _ in array.stamps)
+        paths = {getattr(getattr(location, "archive", location), "path", "") for location in found}
+        return [
+            *self.files,
+            *(p.removesuffix("/zarr.json").removesuffix("/.zarray") for p in paths if p),
+        ]
+
+    def fingerprint(self) -> Iterator[Any]:
+        yield self.shape, self.feature_shape, self.chosen
+        for part in self.parts:
+            yield getattr(part, "row_axes", None), getattr(part, "by_rows", None)
+            for array in part.arrays:
+                yield from array.fingerprint()
+
+    # A span is a range of *units*: of stored rows here, of chunks in a Dask array.
+
+    @property
+    def extent(self) -> Span:
+        """The units that a pass covers."""
+        if self.chosen is None or not len(self.chosen):
+            return 0, self.stored_rows if self.chosen is None else 0
+        return self.floor(int(self.chosen[0])), int(self.chosen[-1]) + 1
+
+    @cached_property
+    def band_rows(self) -> int:
+        """The rows that must be decoded together if each chunk is to be decoded once."""
+        return max(part.edges.step for part in self.parts)
+
+    def floor(self, unit: int) -> int:
+        """The nearest unit at or before this one at which a span can begin for free."""
+        at = bisect_right(self.offsets, unit) - 1
+        if at == len(self.parts):
+            return unit
+        return self.offsets[at] + self.parts[at].edges.floor(unit - self.offsets[at])
+
+    def inputs(self, span: Span) -> list[Any]:
+        """The keys of `graph` that a span's task needs."""
+        return []
+
+    def graph(self) -> dict[Any, Any]:
+        return {}
+
+    def read_bytes(self, limits: Limits, threads: int) -> int:
+        return max(part.read_bytes(limits, threads) for part in self._distinct_parts)
+
+    @cached_property
+    def _distinct_parts(self) -> list[Part]:
+        kinds = {
+            (p.shape, p.dtype, p.edges.step, p.stored_values, type(p.arrays[0])): p
+            for p in self.parts
+        }
+        return list(kinds.values())
+
+    def position(self, row: int) -> int:
+        """How many of the samples in use come before a stored row."""
+        return row if self.chosen is None else bisect_left(self.chosen, row)  # type: ignore[arg-type]
+
+    def in_use(self, data: Matrix, origin: str, first: int, offset: int) -> Block:
+        """The block of the rows in use, from those that begin at `first` in a part."""
+        count = data.shape[0]
+        block = Block(
+            data, origin, range(first, first + count), self.position(offset + first), offset=offset
+        )
+        if self.chosen is None:
+            return block
+        rows = self.chosen[block.position : self.position(offset + first + count)]
+        start = offset + first
+        kept = (
+            slice(rows.start - start, rows.stop - start, rows.step)
+            if isinstance(rows, range)
+            else rows - start
+        )
+        return replace(block.take(kept if len(rows) else slice(0, 0)), position=block.position)
+
+    def blocks(
+        self, span: Span, limits: Limits, space: Workspace, tally: Tally, inputs: Sequence[Any] = ()
+    ) -> Iterator[Block]:
+        """The blocks of a span, each valid until the next."""
+        for at in range(
+            bisect_right(self.offsets, span[0]) - 1, bisect_left(self.offsets, span[1])
+        ):
+            part, offset = self.parts[at], self.offsets[at]
+            start, stop = max(span[0] - offset, 0), min(span[1] - offset, part.shape[0])
+
+            def wanted(first: int, last: int, offset: int = offset) -> bool:
+                return self.position(offset + first) < self.position(offset + last)
+
+            # Before, in case this process cannot see the files; after, in case they changed.
+            part.arrays[0].verify()
+            with Session(space, tally) as session:
+                for first, data in part.blocks(start, stop, limits, session, wanted):
+                    if len(block := self.in_use(data, part.name, first, offset)):
+                        yield block
+            for array in part.arrays:
+                array.verify()
+
+
+def stack(sources: Sequence[Source]) -> Source:
+    """The sources' samples one after another. Their features must agree."""
+    if len(sources) == 1:
+        return sources[0]
+    first = sources[0].features.loaded()
+    for source in sources[1:]:
+        if difference := first.difference(source.features.loaded()):
+            raise DataError(
+                f"{sources[0].name} and {source.name} cannot be stacked: their features have {difference}"
+            )
+    stacked = Source(
+        [part for source in sources for part in source.parts],
+        [labels for source in sources for labels in source.sample_labels],
+        sources[0].features,
+        epsilon=max((source.epsilon or 0 for source in sources), default=0) or None,
+        files=tuple(file for source in sources for file in source.files),
+    )
+    if all(source.chosen is None for source in sources):
+        return stacked
+    starts = itertools.accumulate((source.stored_rows for source in sources), initial=0)
+    return stacked.select(
+        np.concatenate([s.rows_in_order() + at for s, at in zip(sources, starts, strict=False)])
+    )
+
+
+class Cursor:
+    """Reads a second source, such as weights, in step with the blocks of the first."""
+
+    def __init__(self, source: Source, limits: Limits) -> None:
+        self.source = source
+        self.limits = Limits(limits.block_rows, max(limits.block_rows, source.band_rows))
+        self._blocks: Any = None
+        self._held: Block | None = None
+
+    def beside(self, block: Block) -> np.ndarray:
+        """The values for a block's rows, which must come after the last block's."""
+        rows = block.offset + (
+            np.arange(block.rows.start, block.rows.stop, block.rows.step)
+            if isinstance(block.rows, range)
+            else block.rows
+        )
+        if self._blocks is None:
+            start = int(rows[0] if self.source.chosen is None else self.source.chosen[rows[0]])
+            span = self.source.floor(start), self.source.extent[1]
+            self._blocks = self.source.blocks(span, self.limits, Workspace(), Tally())
+        out, done = np.empty((len(rows), self.source.shape[1])), 0
+        while done < len(rows):
+            while self._held is None or self._held.position + len(self._held) <= rows[done]:
+                self._held = next(self._blocks)
+            stop = int(rows.searchsorted(self._held.position + len(self._held)))
+            values = self._held.data[rows[done:stop] - self._held.position]
+            out[done:stop] = values.toarray() if self.source.sparse else values
+            done = stop
+        return out
+
+    def close(self) -> None:
+        if self._blocks is not None:
+            self._blocks.close()

@@ -1,0 +1,202 @@
+"""CSR and CSC matrices whose three arrays may be anywhere."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..errors import ReadError
+from ..kernels import sparse
+from ..kernels.blocks import Matrix
+from ..kernels.dense import row_slices
+from ..sizes import ceil_div, round_up
+from .arrays import Array, Session, cells, largest_step
+from .parts import Edges, Limits, Part, Wanted
+
+SCAN_ENTRIES = 2**19
+
+
+class _Forward:
+    """Reads rising ranges of a 1-D array, decoding each chunk once though ranges end mid-chunk."""
+
+    def __init__(self, array: Array, session: Session) -> None:
+        self.array, self.session = array, session
+        self.start, self.held = 0, np.empty(0, array.dtype)
+
+    def take(self, start: int, stop: int) -> np.ndarray:
+        end = self.start + len(self.held)
+        if start == stop:
+            return self.held[:0]
+        if stop > end or start < self.start:
+            kept = self.held[start - self.start :] if self.start <= start < end else self.held[:0]
+            ticks, first = self.array.grid[0], start + len(kept)
+            last = min(ticks[cells(ticks, slice(first, stop)).stop], self.array.shape[0])
+            fresh = self.array.read((slice(first, last),), self.session)
+            copied = len(kept) or self.array.stamps  # a stored array's buffer is reused
+            self.start, self.held = start, np.concatenate([kept, fresh]) if copied else fresh
+        return self.held[start - self.start : stop - self.start]
+
+
+@dataclass(frozen=True, eq=False)
+class SparsePart(Part):
+    """`by_rows` says that `indptr` runs along the rows. Nothing that the arrays hold is trusted."""
+
+    name: str
+    shape: tuple[int, int]
+    by_rows: bool
+    data: Array
+    indices: Array
+    indptr: Array
+    sparse = True
+
+    def __post_init__(self) -> None:
+        vars(self).update(dtype=self.data.dtype)
+        lines = self._lines[0]
+        shapes = [array.shape for array in self.arrays]
+        if (
+            any(len(shape) != 1 for shape in shapes)
+            or shapes[0] != shapes[1]
+            or shapes[2] != (lines + 1,)
+        ):
+            raise ReadError(
+                f"{self.name}: data, indices and indptr have shapes {shapes}, "
+                f"which do not make a sparse matrix of shape {self.shape}"
+            )
+        if not {self.indices.dtype.kind, self.indptr.dtype.kind} <= set("iu"):
+            raise ReadError(f"{self.name}: indices and indptr are not integers")
+
+    @property
+    def arrays(self) -> Sequence[Array]:
+        return [self.data, self.indices, self.indptr]
+
+    @property
+    def _lines(self) -> tuple[int, int]:
+        """The shape as stored: how many lines `indptr` delimits, and their length."""
+        return self.shape if self.by_rows else (self.shape[1], self.shape[0])
+
+    @property
+    def edges(self) -> Edges:
+        rows = max(1, self.shape[0])
+        return Edges(range(0, rows + 1, 1 if self.by_rows else rows), 1, rows)
+
+    def transposed(self) -> Part:
+        return replace(self, shape=(self.shape[1], self.shape[0]), by_rows=not self.by_rows)
+
+    def _entries(self, rows: int) -> int:
+        """The most entries to hold in place of `rows` rows, which may be fuller than average."""
+        return min(
+            self.stored_values, 5 * rows * self.stored_values // (4 * max(1, self.shape[0])) + 1
+        )
+
+    def _stored_lines(
+        self,
+        start: int,
+        stop: int,
+        most_lines: int,
+        most_entries: int,
+        session: Session,
+        wanted: Wanted,
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
+        uncounted = session.enter_context(Session(session.space))
+        data = _Forward(self.data, session)
+        indices, indptr = _Forward(self.indices, uncounted), _Forward(self.indptr, uncounted)
+        while start < stop:
+            bounds = indptr.take(start, min(start + most_lines, stop) + 1).astype(np.int64)
+            wrong = (np.diff(bounds) < 0) | (bounds[:-1] < 0) | (bounds[1:] > self.stored_values)
+            wrong[0] |= start == 0 and bounds[0] != 0
+            if wrong.any():
+                at = int(wrong.argmax())
+                raise ReadError(
+                    f"{self.name}: indptr goes from {bounds[at]} to {bounds[at + 1]} at position "
+                    f"{start + at}; it must rise from 0 to at most {self.stored_values}"
+                )
+            count = max(1, int(bounds.searchsorted(bounds[0] + most_entries, "right")) - 1)
+            if wanted(start, start + count):
+                first, last = int(bounds[0]), int(bounds[count])
+                yield (
+                    start,
+                    data.take(first, last),
+                    indices.take(first, last),
+                    bounds[: count + 1] - first,
+                )
+            start += count
+        session.tally.absent_chunks += uncounted.tally.absent_chunks
+
+    def _place(self, first: int, indptr: np.ndarray) -> str:
+        return f"{self.name}, {'rows' if self.by_rows else 'columns'} {first} to {first + len(indptr) - 2}"
+
+    def blocks(
+        self, start: int, stop: int, limits: Limits, session: Session, wanted: Wanted
+    ) -> Iterator[tuple[int, Matrix]]:
+        if self.by_rows:
+            entries = self._entries(limits.block_rows)
+            for first, *lines in self._stored_lines(
+                start, stop, limits.block_rows, entries, session, wanted
+            ):
+                yield first, sparse.checked(*lines, self.shape[1], self._place(first, lines[2]))  # type: ignore[call-arg]
+            return
+        for first, last in self._bands(start, stop, self._entries(limits.band_rows), session):
+            if wanted(first, last):
+                band = self._gather(first, last, session)
+                for piece in row_slices(last - first, limits.block_rows):
+                    yield first + piece.start, band[piece]
+                del band
+
+    def _scan(
+        self, session: Session, columns: slice
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        for first, data, indices, indptr in self._stored_lines(
+            columns.start, columns.stop, 2**16, SCAN_ENTRIES, session, lambda *_: True
+        ):
+            sparse.check_indices(indices, self.shape[0], self._place(first, indptr))
+            yield data, indices, indptr
+
+    def _bands(
+        self, start: int, stop: int, entries: int, session: Session
+    ) -> Iterator[tuple[int, int]]:
+        """Ranges of rows of a CSC matrix that hold about `entries` each, at the cost of a scan."""
+        if self.stored_values <= entries:
+            yield start, stop
+            return
+        width = ceil_div(self.shape[0], 2**16)
+        counts = np.zeros(ceil_div(self.shape[0], width), np.int64)
+        for _, indices, _ in self._scan(session, slice(0, self.shape[1])):
+            counts += np.bincount(indices.astype(np.intp) // width, minlength=len(counts))
+        totals = np.concatenate([[0], counts.cumsum()])
+        while start < stop:
+            fitting = int(totals.searchsorted(totals[start // width] + entries, "right")) - 1
+            end = min(stop, max(fitting, start // width + 1) * width)
+            yield start, end
+            start = end
+
+    def _gather(self, first: int, last: int, session: Session) -> Matrix:
+        """Rows of a CSC matrix, which takes a scan of all of it."""
+        from scipy.sparse import vstack
+
+        pieces = []
+        for data, indices, indptr in self._scan(session, slice(0, self.shape[1])):
+            columns = sparse.checked(data, indices, indptr, self.shape[0], self.name)
+            pieces.append(columns if last - first == self.shape[0] else columns[:, first:last])
+        stacked = vstack(pieces, format="csr")
+        del pieces
+        return stacked.T.tocsr()
+
+    def read_bytes(self, limits: Limits, threads: int) -> int:
+        entries = (
+            self._entries(limits.block_rows)
+            if self.by_rows
+            else min(SCAN_ENTRIES, self.stored_values)
+        )
+        held = 16 * entries
+        for array in (self.data, self.indices):
+            step = largest_step(array.grid[0])
+            size = round_up(entries, step) + step
+            held += array.read_bytes([size], threads) + (
+                2 * size * array.dtype.itemsize if array.stamps else 0
+            )
+        if not self.by_rows:
+            each = 4 + max(4, self.dtype.itemsize, 8 * (self.dtype.kind in "iu"))
+            held += 3 * each * self._entries(limits.band_rows) + 16 * min(
+                limits.band_rows, self.shape[0]
+            )
+        return held

@@ -1,0 +1,90 @@
+"""What happens to each block between the file and a summary."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from .errors import DataError
+from .kernels import blocks
+from .kernels.blocks import Block
+from .options import Step
+
+
+def _log1p(block: Block) -> Block:
+    values = blocks.stored_values(block.data)
+    if (outside := values <= -1).any():  # the NaN that this gives would pass for a missing value
+        raise DataError(
+            f"{block.place(*blocks.find(block.data, outside))} is {values[outside][0]}, "
+            'and "log1p" needs values above -1. Has the data been scaled already?'
+        )
+    return replace(block, data=blocks.map_values(block.data, partial(np.log1p, dtype=np.float64)))
+
+
+def _row_factors(block: Block, step: Step) -> np.ndarray:
+    """Rows of zeros stay as they are."""
+    totals = blocks.row_totals(block.data, squared=step == "l2")
+    wanted, found = (
+        (step["normalize_total"], totals) if isinstance(step, Mapping) else (1, np.sqrt(totals))
+    )
+    return wanted / np.where(found == 0, wanted, found)
+
+
+def _call(block: Block, step: Step) -> Block:
+    assert callable(step)
+    result = blocks.as_matrix(step(block.data.astype(np.float64)), "preprocess")  # on a copy
+    if result.shape != block.data.shape:
+        raise DataError(
+            f"preprocess turned a block of shape {block.data.shape} into {result.shape}; it must keep "
+            "the shape. Use `features` and `samples` to leave things out"
+        )
+    return replace(block, data=result)
+
+
+def _take(block: Block, columns: np.ndarray | None) -> Block:
+    if columns is None:
+        return block
+    return replace(block, data=blocks.take_columns(block.data, columns), columns=columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    """In order: `preprocess`, the choice of `columns`, filling gaps, and clipping to `bounds`."""
+
+    preprocess: tuple[Step, ...] = ()
+    columns: np.ndarray | None = None
+    fill: np.ndarray | None = None
+    bounds: np.ndarray | None = None
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        return self.fill is not None or any(step != "log1p" for step in self.preprocess)
+
+    @property
+    def bytes_per_value(self) -> int:
+        """Of the copies that may exist at once."""
+        copies = len(self.preprocess) + (self.fill is not None) + (self.bounds is not None)
+        return 8 * min(copies, 2) + 8 * bool(copies) + 8 * (self.columns is not None)
+
+    def __call__(self, block: Block) -> Block:
+        # Columns are chosen as soon as no step needs the others, so that less is computed.
+        last = max((at for at, step in enumerate(self.preprocess) if step != "log1p"), default=-1)
+        if last < 0:
+            block = _take(block, self.columns)
+        for at, step in enumerate(self.preprocess):
+            columns = self.columns if at == last else None
+            if step == "log1p":
+                block = _log1p(block)
+            elif callable(step):
+                block = _take(_call(block, step), columns)
+            else:
+                factors, block = _row_factors(block, step), _take(block, columns)
+                block = replace(block, data=blocks.scale_rows(block.data, factors))
+        if self.fill is not None and not blocks.all_finite(block.data):
+            block = replace(block, data=blocks.fill_gaps(block.data, self.fill))
+        if self.bounds is not None:
+            if not blocks.all_finite(block.data):
+                block.refuse_infinity()  # which clipping would hide
+            block = replace(block, data=blocks.clip(block.data, *self.bounds))
+        return block

@@ -1,0 +1,124 @@
+"""From accumulated moments to the centre and scale of the space in which PCA is done."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .errors import DataError, NotFittedError, OptionError, ReadError
+from .kernels.workspace import quiet
+from .options import ModelOptions
+from .summaries.accumulator import Accumulator
+
+Array = np.ndarray
+
+
+class TooFewRowsError(NotFittedError, DataError):
+    """There are not enough rows for the variances or components asked for."""
+
+
+def check_size(options: ModelOptions, rows: int, weight: float, width: int) -> None:
+    if not rows or not weight > options.ddof:
+        total = f"{rows} usable rows" if weight == rows else f"rows of total weight {weight:g}"
+        raise TooFewRowsError(f"there are {total}; variances need more than ddof={options.ddof:g}")
+    count = options.count(min(rows, width))
+    if count > min(rows, width):
+        error = OptionError if count > width else TooFewRowsError
+        raise error(
+            f"n_components={count} is more than the {min(rows, width)} that {rows} samples of {width} "
+            "usable features have; ask for fewer"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """The scaled space is (x - shift - remainder) * multiplier, over the chosen features.
+
+    `mean`, `var` and `scale` are from before clipping; the centre and `squares` from after.
+    """
+
+    rows: int
+    weight: float
+    used: Array
+    mean: Array
+    var: Array
+    scale: Array
+    multiplier: Array
+    shift: Array
+    remainder: Array
+    uncentred: Array  # a row to add to the scatter, which is zero unless `center` is off
+    squares: Array
+    empty_rows: int = 0
+    dropped_rows: int = 0
+    absent_features: int = 0
+    bounds: Array | None = None
+
+    @classmethod
+    def of(
+        cls,
+        data: Accumulator,
+        options: ModelOptions,
+        factor: Array | None,
+        unclipped: "Scaling | None" = None,
+    ) -> "Scaling":
+        moments, used = data.summary.moments, data.used if data.rows else np.zeros(0, bool)
+        weight = float(moments.weight)
+        if data.rows and not used.any():
+            raise DataError(
+                'every feature has gaps, so missing="drop_features" leaves none; try missing="mean"'
+            )
+        if not data.rows and data.dropped_rows:
+            raise TooFewRowsError(
+                'every sample has gaps, so missing="drop_samples" leaves none; try missing="mean"'
+            )
+        check_size(options, data.rows, weight, int(used.sum()))
+        squares, mean = (
+            np.where(used, np.maximum(data.summary.squares, 0), 0),
+            np.where(used, moments.mean, 0),
+        )
+        var = squares / (weight - options.ddof)
+        scale = np.sqrt(np.where(var > 0, var, 1)) if options.scale else np.ones(len(var))
+        multiplier = used / scale * (1 if factor is None else factor)
+        centred = used & options.center
+        scaling = cls(
+            data.rows, weight, used, mean, var, scale, multiplier,
+            np.where(centred, moments.shift, 0), np.where(centred, moments.remainder, 0),
+            np.where(centred, 0, np.sqrt(weight) * mean), squares,
+            data.empty_rows, data.dropped_rows, int((~data.present).sum()),
+        )  # fmt: skip
+        if unclipped:
+            kept = ("mean", "var", "scale", "multiplier", "bounds")
+            return replace(scaling, **{name: getattr(unclipped, name) for name in kept})
+        if options.clip:
+            reach = np.where(used, options.clip * scale, np.inf) * np.array([[-1], [1]])
+            return replace(scaling, bounds=scaling.shift + scaling.remainder + reach)
+        return scaling
+
+    @property
+    def energy(self) -> Array:
+        """The diagonal of the scatter in the scaled space."""
+        with quiet():
+            return (self.squares + self.uncentred**2) * self.multiplier**2
+
+    @property
+    def active(self) -> Array:
+        """The features that can have a loading."""
+        return self.energy > 0
+
+    def check_finite(self) -> None:
+        if not np.isfinite(self.energy.sum()):
+            raise DataError(
+                "the values are so large that their squares overflow float64; rescale the data"
+            )
+
+    def check_same_data(self, later: "Scaling", name: str) -> None:
+        """Two passes must have seen the same rows, whatever the files' time stamps say."""
+        same = self.rows == later.rows and np.array_equal(self.used, later.used)
+        if same and (self.bounds is None or later.bounds is None):
+            moved = (self.shift - later.shift) + (self.remainder - later.remainder)
+            moved += (self.uncentred - later.uncentred) / np.sqrt(self.weight)
+            slack = 1e-6 * np.sqrt(self.squares / self.weight) + 1e-12 * np.abs(self.mean)
+            same = bool((np.abs(moved) <= slack + 1e-300).all()) and np.allclose(
+                self.squares, later.squares, 1e-3, 1e-30
+            )
+        if not same:
+            raise ReadError(f"{name} changed between two passes over it; run the call again")

@@ -1,0 +1,187 @@
+"""The gate in front of a summary: missing values, weights of zero, and small blocks.
+
+Gaps are settled in one pass and in any order. A feature without values is passed on as zeros, so
+every summary keeps its width, and the model masks it afterwards.
+"""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from ..errors import GapError
+from ..kernels import blocks
+from ..kernels.blocks import Block, Matrix
+from ..kernels.workspace import Workspace
+from .moments import Variances, unset
+
+Array = np.ndarray
+
+SPARSE_BATCH_ROWS = 64
+
+
+def gap_error(where: str) -> GapError:
+    return GapError(
+        f"{where} is missing (NaN or masked), though other samples have that feature. "
+        'Set missing="mean", "drop_samples" or "drop_features"'
+    )
+
+
+def weighted_rows(block: Block) -> Block:
+    return block if block.weights is None or block.weights.all() else block.take(block.weights > 0)
+
+
+@dataclass(eq=False)
+class Accumulator:
+    """`present` marks the features seen with a value; `ragged`, those that also had gaps."""
+
+    summary: Variances
+    missing: str = "error"
+    present: Array = field(default_factory=unset)
+    ragged: Array = field(default_factory=unset)
+    rows: int = 0
+    empty_rows: int = 0
+    dropped_rows: int = 0
+
+    def __post_init__(self) -> None:
+        self._first = "the model's earlier data"  # a row that has exactly the `present` features
+        self._columns: Array | None = None
+        self._held, self._held_weights, self._count, self._weighted = unset(), unset(), 0, False
+        self._complete = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        held = slice(self._count)
+        return {**vars(self), "_held": self._held[held], "_held_weights": self._held_weights[held]}
+
+    @property
+    def used(self) -> Array:
+        return self.present & ~self.ragged
+
+    def _reconcile(self, seen: Array, place: str) -> bool:
+        """Meet rows that have exactly the features `seen`. Returns whether they are to be kept."""
+        if not len(self.present):
+            self.present, self.ragged, self._first = seen.copy(), np.zeros(len(seen), bool), place
+        lost, gained = self.present & ~seen, seen & ~self.present
+        if self.missing == "drop_features":
+            self._drop(lost | gained)
+        elif self.missing == "drop_samples":
+            if gained.any():  # every row so far lacked a feature that does exist
+                self.summary.finish(Workspace())
+                self.summary.scale_weights(0)
+                self.dropped_rows, self.rows, self._count = self.dropped_rows + self.rows, 0, 0
+        elif lost.any() or gained.any():
+            column = int(np.argmax(lost if lost.any() else gained))
+            feature = column if self._columns is None else self._columns[column]
+            raise gap_error(f"{place if lost.any() else self._first}, feature {feature}")
+        self.present |= seen
+        self._complete = bool(self.used.all())
+        return self.missing != "drop_samples" or not lost.any()
+
+    def _drop(self, features: Array) -> None:
+        if (features & ~self.ragged).any():
+            self.ragged |= features
+            self.summary.ignore(self.ragged)
+
+    def update(self, block: Block, space: Workspace) -> None:
+        """A dense block that is rejected leaves everything as it was."""
+        self._columns = block.columns
+        if blocks.all_finite(block.data):
+            if not self._complete:
+                self._reconcile(np.ones(block.data.shape[1], bool), block.place(0))
+            self._admit(block, space)
+        else:
+            for piece in block.dense_pieces():
+                self._update_with_gaps(piece, space)
+
+    def _update_with_gaps(self, block: Block, space: Workspace) -> None:
+        gaps = block.gaps()
+        kept = ~gaps.all(axis=1)
+        empty = len(block) - int(kept.sum())
+        if empty < len(block):
+            gaps = gaps[kept] if empty else gaps
+            seen = ~gaps.all(axis=0)
+            uneven = gaps.any(axis=0) & seen
+            if uneven.any() and self.missing not in ("drop_samples", "drop_features"):
+                row, column = blocks.find(gaps, gaps & uneven)
+                raise gap_error(block.place(np.flatnonzero(kept)[row], column))
+            admitted = self._reconcile(seen, block.place(int(kept.argmax())))
+            if self.missing == "drop_samples":
+                kept[kept] = admitted & ~gaps[:, uneven].any(axis=1)
+                self.dropped_rows += len(gaps) - int(kept.sum())
+            else:
+                self._drop(uneven)
+            block = block.take(kept)  # a copy
+            np.copyto(block.data, 0, where=~(seen & self.used))
+            self._admit(block, space)
+        self.empty_rows += empty
+
+    def _admit(self, block: Block, space: Workspace) -> None:
+        self.rows += len(block)
+        block = weighted_rows(block)
+        rows, width = block.data.shape
+        capacity = self.summary.batch_rows(width)
+        if rows and rows >= (
+            capacity if blocks.is_dense(block.data) else min(capacity, SPARSE_BATCH_ROWS)
+        ):
+            self.summary.update(block.data, block.weights, space)
+        elif rows:
+            self._hold(block.data, block.weights, capacity, space)
+
+    def _hold(self, data: Matrix, weights: Array | None, capacity: int, space: Workspace) -> None:
+        if len(self._held) < capacity:
+            held, held_weights = np.empty((capacity, data.shape[1])), np.empty(capacity)
+            if self._count:
+                held[: self._count], held_weights[: self._count] = self._held, self._held_weights
+            self._held, self._held_weights = held, held_weights
+        fitting = min(data.shape[0], capacity - self._count)
+        into = slice(self._count, self._count + fitting)
+        self._held[into] = blocks.to_dense(data[:fitting])
+        self._held_weights[into] = 1 if weights is None else weights[:fitting]
+        self._count, self._weighted = into.stop, self._weighted or weights is not None
+        if self._count == capacity:
+            self._release(space)
+        if fitting < data.shape[0]:
+            self._hold(
+                data[fitting:], None if weights is None else weights[fitting:], capacity, space
+            )
+
+    def _release(self, space: Workspace) -> None:
+        held, weighted = slice(self._count), self._weighted
+        self._count, self._weighted = 0, False
+        if held.stop:
+            self.summary.update(
+                self._held[held], self._held_weights[held] if weighted else None, space
+            )
+
+    def will_multiply(self, rows: int, width: int) -> bool:
+        """Whether this many more rows would do more than be held."""
+        return self._count + rows >= self.summary.batch_rows(width)
+
+    def finish(self, space: Workspace) -> None:
+        self._release(space)
+        self._held = self._held_weights = unset()
+        self.summary.finish(space)
+
+    def finished(self, space: Workspace) -> "Accumulator":
+        """A finished copy, so that reading a result does not change later ones."""
+        done = copy.deepcopy(self)
+        done.finish(space)
+        return done
+
+    def merge(self, other: Self) -> None:
+        """Take in a finished accumulator, which is left as it is."""
+        if len(other.present):
+            self._columns = other._columns if self._columns is None else self._columns
+            if self._reconcile(other.present, other._first):
+                self.finish(Workspace())
+                self.summary.merge(other.summary)
+                self.rows += other.rows
+                self.ragged |= other.ragged
+                if self.ragged.any():
+                    self.summary.ignore(self.ragged)
+                    self._complete = False
+            else:
+                self.dropped_rows += other.rows
+        self.empty_rows += other.empty_rows
+        self.dropped_rows += other.dropped_rows

@@ -1,0 +1,96 @@
+"""Float32 products, and the measurement of what they cost in accuracy.
+
+While the scatter S is summed in float32, its product with a few random vectors is summed in
+float64, over every row. The difference is the rounding error E times those vectors: a measurement
+that covers outliers, overflow and underflow alike.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..kernels import blocks
+from ..kernels.blocks import Matrix
+from ..kernels.dense import SLAB_ROWS, Probes, squares
+from ..kernels.workspace import quiet
+
+Array = np.ndarray
+
+TOLERANCE = 1e-5
+PROBES = 4
+SAFETY = 4  # four probes underestimate a norm by this much less than once in a hundred times
+SLAB_ERROR = 2e-7  # measured rounding of one slab's product, relative to its Frobenius norm
+MOST_COMPONENTS = 256
+
+
+@dataclass(eq=False)
+class Audit:
+    """`error` is probes @ E, for standard normal probes times `probe_scale`."""
+
+    error: Array
+    probe_scale: Array
+
+    def merged(self, other: "Audit | None") -> "Audit":
+        if other is None:
+            return self
+        return Audit(self.error + other.error, np.minimum(self.probe_scale, other.probe_scale))
+
+    def in_range(self, diagonal: Array) -> bool:
+        """Whether nothing overflowed."""
+        return bool(np.isfinite(self.error).all() and np.isfinite(diagonal).all())
+
+    def doubt(self, vectors: Array, multiplier: Array) -> Array:
+        """How far the eigenvalue of each row of `vectors` may be from the truth.
+
+        An eigenvalue of the exact matrix lies within ‖Ev‖ of it. The floor of a hundredth of ‖E‖
+        guards against an eigenvalue that the error pushed out of the leading ones.
+        """
+        error = self.error * multiplier * (multiplier / self.probe_scale).max()
+        along = np.linalg.norm(vectors @ error.T, axis=1)
+        floor = np.linalg.norm(error) * max(0.01, error.shape[1] ** -0.5)
+        return SAFETY * np.maximum(along, floor) / np.sqrt(PROBES)
+
+
+@dataclass(eq=False)
+class Trial:
+    """What decides, from a first block, whether float32 is likely to pass its audit."""
+
+    count: int
+    share: float | None
+    rows: int
+    scale: bool
+    factor: Array | None
+
+    def probes(self, data: Matrix) -> tuple[Probes, Array] | None:
+        """Probes and their scale if float32 is worth trying."""
+        wanted = min(max(256, 3 * min(self.count, MOST_COMPONENTS)), data.shape[0])
+        if not blocks.is_dense(data) or (self.count > MOST_COMPONENTS and not self.share):
+            return None
+        with quiet():
+            sample = data[:: data.shape[0] // wanted][:wanted].astype(np.float64)
+            sample -= sample[0].copy()
+            sample -= sample.mean(axis=0)
+            spread = np.sqrt(squares(sample) / len(sample))
+            probe_scale = (
+                1 / np.where(spread > 0, spread, 1) if self.scale else np.ones(len(spread))
+            )
+            if (
+                not (spread[spread > 0].min(initial=1) if self.scale else spread.max()) > 1e-14
+                or not spread.max() < 1e14
+            ):
+                return None
+        sample *= probe_scale * (1 if self.factor is None else self.factor)
+        values = np.linalg.eigvalsh(
+            min(sample, sample.T, key=len) @ min(sample, sample.T, key=len).T
+        )[::-1]
+        count = (
+            int(np.searchsorted(values.cumsum(), self.share * values.sum())) + 1
+            if self.share
+            else self.count
+        )
+        norm = np.sqrt((values**2).sum() + values.sum() ** 2 / SLAB_ROWS)
+        expected = SAFETY * SLAB_ERROR * norm / np.sqrt(len(spread) * max(1, self.rows / SLAB_ROWS))
+        if count > len(values) or not 1.5 * expected < TOLERANCE * values[count - 1]:
+            return None
+        normal = np.random.default_rng(0).standard_normal((PROBES, len(spread)))
+        return Probes(normal * probe_scale, np.zeros(normal.shape)), probe_scale

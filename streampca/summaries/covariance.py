@@ -1,0 +1,115 @@
+"""The d × d scatter matrix: exact, and mergeable in any order."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from ..kernels import blocks, dense
+from ..kernels.blocks import Matrix
+from ..kernels.dense import Groups, Probes
+from ..kernels.workspace import Workspace, aligned, quiet
+from .audit import Audit, Trial
+from .moments import Variances, unset
+
+Array = np.ndarray
+
+PENDING_ROWS = 128
+
+
+def batch_rows(width: int) -> int:
+    """Enough rows to outweigh a call's overhead and a walk over the matrix."""
+    return int(max(dense.SLAB_ROWS, min(2e8 / width**2, 2**19 / width, 2**13)))
+
+
+@dataclass(eq=False)
+class Covariance(Variances):
+    """The weighted scatter about the mean. With a `trial`, the products may be float32."""
+
+    scatter: Array = field(default_factory=unset)
+    audit: Audit | None = None
+    trial: Trial | None = None
+
+    def __post_init__(self) -> None:
+        self._probes: tuple[Probes, Array] | None = None
+        self._pending: list[Array] = []
+        self._symmetric = True
+
+    def batch_rows(self, width: int) -> int:
+        return batch_rows(width)
+
+    def _allocate(self, width: int) -> None:
+        super()._allocate(width)
+        self.scatter = aligned((width, width))
+
+    def _add_within(self, data: Matrix, weights: Array | None, space: Workspace) -> Groups:
+        if self.trial:
+            self._probes, self.trial = self.trial.probes(data), None
+        self._symmetric = False
+        probes = self._probes[0] if self._probes else None
+        return blocks.add_scatter(self.scatter, data, weights, self.moments.shift, probes, space)
+
+    def _add_between(self, rows: Array) -> None:
+        self._pending.append(rows)
+        if sum(map(len, self._pending)) >= PENDING_ROWS:
+            self._add_pending()
+
+    def _add_pending(self) -> None:
+        rows, self._pending = np.concatenate(self._pending), []
+        with quiet():
+            dense.add_gram(self.scatter, rows)
+            if self._probes:
+                self._probes[0].probed[:] += (self._probes[0].vectors @ rows.T) @ rows
+        self._symmetric = False
+
+    def finish(self, space: Workspace) -> None:
+        if self._pending:
+            self._add_pending()
+        if not self._symmetric:
+            dense.mirror(self.scatter)
+            self.squares, self._symmetric = np.diag(self.scatter).copy(), True
+        if self._probes:
+            (vectors, probed), scale = self._probes
+            with quiet():
+                self.audit = Audit(vectors @ self.scatter - probed, scale).merged(self.audit)
+        self._probes = self.trial = None
+
+    def _add_summary(self, other: Self) -> None:
+        with quiet():
+            self.scatter += other.scatter
+            self.audit = other.audit.merged(self.audit) if other.audit else self.audit
+
+    def scale_weights(self, factor: float) -> None:
+        super().scale_weights(factor)
+        self.scatter *= factor
+        self.audit = replace(self.audit, error=self.audit.error * factor) if self.audit else None
+
+
+@dataclass(eq=False)
+class RotatedCovariance(Variances):
+    """The scatter of (x - centre) @ basis. In a near-eigenbasis, small variances keep their digits."""
+
+    shift: Array = field(default_factory=unset)
+    remainder: Array = field(default_factory=unset)
+    basis: Array = field(default_factory=unset)  # padded
+    rotated: Covariance = field(default_factory=Covariance)
+
+    def batch_rows(self, width: int) -> int:
+        return batch_rows(width)
+
+    def _add_within(self, data: Matrix, weights: Array | None, space: Workspace) -> Groups:
+        self.rotated.update(
+            dense.project(data, self.shift, self.remainder, self.basis, space), weights, space
+        )
+        return super()._add_within(data, weights, space)
+
+    def finish(self, space: Workspace) -> None:
+        self.rotated.finish(space)
+
+    def _add_summary(self, other: Self) -> None:
+        super()._add_summary(other)
+        self.rotated.merge(other.rotated)
+
+    def scale_weights(self, factor: float) -> None:
+        super().scale_weights(factor)
+        self.rotated.scale_weights(factor)

@@ -1,0 +1,1 @@
+"""Making passes: one fold and one fixed merge tree, as one Dask graph."""

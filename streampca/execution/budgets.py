@@ -1,0 +1,241 @@
+"""How many tasks to run at once, and how much each may read, under a memory ceiling."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from ..errors import MemoryLimitError
+from ..io.lazy import LazySource
+from ..io.parts import Limits
+from ..sizes import MB, ceil_div, format_size
+from .machine import Machine
+from .scans import RowScan
+from .tasks import Budget
+
+OVERHEAD = 10 * MB  # threads, Dask's bookkeeping and the allocator's slack
+LANE_OVERHEAD = 4 * MB
+BLOCK_BYTES = 2**22
+REMOTE_BAND_BYTES = 2**25
+SPARSE_BLOCK_ENTRIES = 2**20
+# Loading numba takes about half a second, and threads and Dask about a fifth. In seconds of one core:
+COMPILED_WORK = 0.4
+PARALLEL_WORK = 0.05
+LARGE_STATE = 16 * MB
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a fold needs besides its reading."""
+
+    seconds: float  # of arithmetic, roughly, on one core and without the compiled kernels
+    state: int = 0  # bytes of one task's result
+    scratch: int = 0  # further bytes for each running task
+    per_value: float = 8  # bytes for each value of a block
+    per_row: int = 0
+    shared: int = 0  # bytes held once in a process, throughout
+    solve: int = 0  # the peak after the pass, in the client
+    rows: int = 256  # in a block, for its products to be efficient
+    single_lane: bool = False
+
+
+def too_little_memory(what: str, needed: float, ceiling: int, remedy: str = "") -> MemoryLimitError:
+    # Rounded up, so that the size shown is enough.
+    error = MemoryLimitError(
+        f"{what} needs {format_size(1.006 * needed)}, and the memory ceiling is {format_size(ceiling)}. "
+        f"Raise `memory`{remedy}"
+    )
+    error.needed = int(needed)
+    return error
+
+
+def _largest(low: int, high: int, fits: Callable[[int], bool]) -> int:
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle - 1)
+    return low
+
+
+class _Sizing:
+    def __init__(self, scan: RowScan, demand: Demand, machine: Machine) -> None:
+        self.scan, self.demand, self.machine, self.source = scan, demand, machine, scan.source
+        source = scan.source
+        self.lazy = isinstance(source, LazySource)
+        self.rows = max(1, source.stored_rows or 10**6)
+        self.row_values = (
+            max(1, source.stored_values // self.rows)
+            if source.sparse and not self.lazy
+            else source.shape[1]
+        )
+        self.seconds = demand.seconds + source.seconds_per_pass
+        self.compiled = self.seconds > COMPILED_WORK
+
+    def block_rows(self) -> int:
+        if self.source.sparse:
+            rows = SPARSE_BLOCK_ENTRIES // self.row_values
+        else:
+            rows = BLOCK_BYTES // (self.row_values * (4 if self.compiled else 8))
+        rows = min(rows, 2 * BLOCK_BYTES // max(1, self.demand.per_row), 2**15)
+        return max(1, min(self.rows, max(rows, self.demand.rows)))
+
+    def band_rows(self, block_rows: int) -> int:
+        step = self.source.band_rows
+        wanted = block_rows
+        if self.source.remote:
+            wanted = max(
+                wanted, REMOTE_BAND_BYTES // (self.row_values * self.source.dtype.itemsize)
+            )
+        return min(self.rows, max(step, wanted // step * step))
+
+    def spans(self, lanes: int) -> int:
+        start, stop = self.source.extent
+        if self.lazy:  # a task holds all of its chunks at once
+            return max(
+                1,
+                (stop - start)
+                // max(1, min(16, 4 * MB // max(1, self.source.band_rows * self.row_values)))
+                if self.source.stored_rows
+                else stop,
+            )
+        several = self.machine.client or (
+            lanes > 1 and self.demand.state < LARGE_STATE and self.seconds > 0.2 * lanes
+        )
+        return lanes * (4 if several else 1)
+
+    def budget(self, lanes: int, threads: int, limits: Limits) -> Budget:
+        demand, source, client = self.demand, self.source, self.machine.client
+        # Settling gaps takes two masks and a copy.
+        gaps = 2 + source.dtype.itemsize if source.dtype.kind == "f" else 0
+        each = (
+            demand.per_value
+            + gaps
+            + self.scan.steps.bytes_per_value
+            + 8 * (source.chosen is not None)
+        )
+        if source.sparse:
+            each = 40 + self.scan.steps.bytes_per_value
+        block = limits.block_rows * (self.row_values * each + demand.per_row + 48)
+        sides = sum(
+            side.read_bytes(Limits(limits.block_rows, max(limits.block_rows, side.band_rows)), 1)
+            + 8
+            * limits.block_rows
+            * (side.shape[1] + 2 * self.row_values * (side is self.scan.targets))
+            for side in self.scan.sources[1:]
+        )
+        lane = (
+            source.read_bytes(limits, threads)
+            + block
+            + sides
+            + demand.scratch
+            + LANE_OVERHEAD * min(threads, 1 + threads // 2)
+        )
+        spans = self.spans(lanes)
+        here = self.machine.worker_threads if client else lanes
+        waiting = 2 if client else min(spans - lanes, math.ceil(math.log2(spans)))
+        index = sum(array.index_bytes for array in source.arrays) + 2 * getattr(
+            source.chosen, "nbytes", 0
+        )
+        memory = (
+            OVERHEAD + index + demand.shared + here * lane + (here + max(0, waiting)) * demand.state
+        )
+        return Budget(lanes, threads, spans, limits, self.compiled, int(memory), demand.state)
+
+    def teams(self) -> Iterator[tuple[int, int]]:
+        """Ways to use the cores, as (lanes, threads), from the fastest to the leanest."""
+        machine, source = self.machine, self.source
+        if machine.client:
+            yield machine.total_threads * (1 + source.remote), 1
+            return
+        cores = machine.cores if self.seconds > PARALLEL_WORK or source.remote else 1
+        bands = source.extent[1] if self.lazy else ceil_div(self.rows, source.band_rows)
+        # Twice the tasks keep the cores busy while requests are on their way.
+        most = 1 if self.demand.single_lane else min(cores * (1 + source.remote), max(1, bands))
+        most = min(most, max(1, int(self.seconds / (2e-8 * self.demand.state + 1e-9))))
+        if bands < 4 * most and bands % most:  # a few large bands would leave cores idle
+            most = max(lanes for lanes in range(1, most + 1) if bands % lanes == 0)
+        while most >= 1:
+            yield most, max(1, cores // most)
+            most //= 2
+
+
+def choose_budget(scan: RowScan, demand: Demand, machine: Machine, what: str) -> Budget:
+    """The fastest way to make a pass that fits. Splitting bands is the last resort, since it
+    decodes each chunk more than once."""
+    sizing = _Sizing(scan, demand, machine)
+    ceiling = machine.worker_memory if machine.client else machine.memory
+    if OVERHEAD + demand.solve > machine.memory:
+        raise too_little_memory(what, OVERHEAD + demand.solve, machine.memory)
+    best = sizing.block_rows()
+    teams = list(sizing.teams())
+    lanes, threads = teams[-1]
+    tries = [(team, max(1, best // shrink)) for team in teams for shrink in (1, 2, 4)]
+    tries += [
+        ((lanes, count), max(1, best // 4**power))
+        for power in range(1, 8)
+        for count in (threads, 1)
+    ]
+    for team, rows in tries:
+        budget = sizing.budget(*team, Limits(rows, sizing.band_rows(rows)))
+        if budget.memory <= ceiling:
+            return budget
+        if team == (lanes, threads) and rows <= 32 < scan.source.band_rows:
+            break
+
+    def split(band: int, threads: int) -> Budget:
+        return sizing.budget(
+            lanes, threads, Limits(max(1, min(best // 4, ceil_div(band, 8))), band)
+        )
+
+    step = sizing.band_rows(1)
+    least = ceil_div(step, 64)  # more decoding than this is no way to read a file
+    for count in dict.fromkeys((threads, 1)):
+        if split(least, count).memory <= ceiling:
+            return split(
+                _largest(least, step, lambda band: split(band, count).memory <= ceiling), count
+            )
+    where = " on each worker" if machine.client else ""
+    remedy = (
+        ", or store the data in smaller chunks"
+        if scan.source.read_bytes(Limits(1, least), 1) > ceiling / 4
+        else ""
+    )
+    raise too_little_memory(
+        f"{what}{where}", min(budget.memory, split(least, 1).memory), ceiling, remedy
+    )
+
+
+def decodings(scan: RowScan, budget: Budget) -> float:
+    """How many times a pass decodes each chunk."""
+    times = (
+        ceil_div(scan.source.band_rows, budget.limits.band_rows)
+        if not isinstance(scan.source, LazySource)
+        else 1
+    )
+    return times + (times > 1 and scan.source.sparse)
+
+
+def with_cache(budget: Budget, scan: RowScan, machine: Machine) -> Budget:
+    """Spend spare memory on keeping blocks between passes, if they are costly to make again."""
+    source = scan.source
+    size = source.stored_values * (
+        12 if source.sparse else max(source.dtype.itemsize, 8 * bool(scan.steps.bytes_per_value))
+    )
+    costly = (
+        source.seconds_per_pass > 4e-10 * size
+        or source.remote
+        or scan.steps.preprocess
+        or source.sparse
+        and source.portable
+    )
+    if (
+        machine.client
+        or isinstance(source, LazySource)
+        or not costly
+        or decodings(scan, budget) > 1
+    ):
+        return budget
+    room = min(int(1.2 * size), int(0.9 * (machine.memory - budget.memory)))
+    return (
+        replace(budget, cache_bytes=room, memory=budget.memory + room)
+        if room > size / 20
+        else budget
+    )

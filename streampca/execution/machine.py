@@ -1,0 +1,122 @@
+"""What there is to run on: this process's cores and memory, or a cluster's."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+from threadpoolctl import ThreadpoolController
+
+from ..options import RunOptions
+
+
+def _cgroup(name: str, old_name: str) -> list[float]:
+    """The numbers in a container's limit file. Dask's own look-ups would import all of Dask."""
+    for path in (Path("/sys/fs/cgroup", name), Path("/sys/fs/cgroup", old_name)):
+        if path.is_file():
+            return [
+                float(word) if word.isdigit() else float("inf") for word in path.read_text().split()
+            ]
+    return [float("inf")]
+
+
+@cache
+def total_memory() -> int:
+    return int(
+        min(psutil.virtual_memory().total, _cgroup("memory.max", "memory/memory.limit_in_bytes")[0])
+    )
+
+
+@cache
+def usable_cores() -> int:
+    process = psutil.Process()
+    cores = (
+        len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+    )
+    quota, period = [*_cgroup("cpu.max", "cpu/cpu.cfs_quota_us"), 100_000][:2]
+    return max(1, round(min(cores, quota / period)))
+
+
+@dataclass(frozen=True)
+class Machine:
+    """`memory` and `cores` are this process's; the rest is the cluster's, if passes run on one."""
+
+    memory: int
+    cores: int
+    client: Any = None
+    worker_memory: int = 0
+    worker_threads: int = 0  # of the worker with the least memory for each
+    total_threads: int = 0
+
+    @classmethod
+    def of(cls, run: RunOptions, portable: bool) -> "Machine":
+        """Data that only this process can reach stays on local threads."""
+        memory, cores = run.memory or total_memory() // 4, run.n_jobs or usable_cores()
+        client = (_active_client() if run.client is None else run.client) if portable else None
+        if not client:
+            return cls(memory, cores)
+        workers = client.scheduler_info(n_workers=-1)["workers"].values()
+        limits = [(w["memory_limit"] or total_memory(), w["nthreads"]) for w in workers] or [
+            (total_memory(), 1)
+        ]
+        limit, threads = min(limits, key=lambda pair: pair[0] / pair[1])
+        # Past 60% of its limit a worker starts to spill.
+        ceiling = min(run.memory, int(0.6 * limit)) if run.memory else limit // 4
+        return cls(memory, cores, client, ceiling, threads, sum(count for _, count in limits))
+
+
+def _active_client() -> Any:
+    if "distributed" not in sys.modules:
+        return None
+    import distributed
+
+    try:
+        distributed.get_worker()
+    except ValueError:
+        try:
+            return distributed.default_client()
+        except ValueError:
+            pass
+    return None  # inside a task, waiting on the cluster could deadlock it
+
+
+class _BlasThreads:
+    """BLAS thread limits are process-wide, so overlapping passes share one, and the last restores it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._wishes: list[int] = []
+        self._original: list[tuple[Any, int]] = []
+        self._libraries: list[Any] = []
+        self._had_scipy: bool | None = None
+
+    def _apply(self) -> None:
+        for library, original in self._original:
+            library.set_num_threads(min([original, *self._wishes]))
+
+    @contextmanager
+    def __call__(self, threads: int) -> Iterator[None]:
+        with self._lock:
+            if not self._wishes:
+                if self._had_scipy != (
+                    "scipy.linalg" in sys.modules
+                ):  # which brings a BLAS of its own
+                    self._had_scipy = "scipy.linalg" in sys.modules
+                    self._libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+                self._original = [(library, library.num_threads) for library in self._libraries]
+            self._wishes.append(threads)
+            self._apply()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._wishes.remove(threads)
+                self._apply()
+
+
+blas_threads = _BlasThreads()

@@ -1,0 +1,137 @@
+"""The ways to walk a source: by blocks of rows, or by blocks of features."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError
+from ..io.arrays import Tally
+from ..io.parts import Limits
+from ..io.source import Cursor, Source, Span
+from ..kernels import blocks
+from ..kernels.blocks import Block
+from ..kernels.dense import row_slices
+from ..kernels.workspace import Workspace
+from ..preprocessing import Steps
+
+
+def checked_weights(values: np.ndarray, block: Block) -> np.ndarray:
+    if not (valid := np.isfinite(values) & (values >= 0)).all():
+        row = int(valid.argmin())
+        raise DataError(
+            f"sample_weight is {values[row]} for {block.place(row)}; it must be finite and not negative"
+        )
+    return values
+
+
+@dataclass(frozen=True, eq=False)
+class RowScan:
+    """Prepared blocks of rows, with their `weights`, and with `targets` as further columns."""
+
+    source: Source
+    steps: Steps = field(default_factory=Steps)
+    weights: Source | None = None
+    targets: Source | None = None
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for source in (self.source, self.weights, self.targets) if source]
+
+    @property
+    def walked(self) -> Source:
+        """The source whose units the spans count."""
+        return self.source
+
+    def inputs(self, span: Span) -> list[Any]:
+        return self.source.inputs(span)
+
+    def all_weights(self) -> np.ndarray | None:
+        """The weight of each sample in use, in the order in which they are read."""
+        if self.weights is None:
+            return None
+        chosen = self.source.chosen
+        rows = Block(
+            None, self.source.name, range(self.source.stored_rows) if chosen is None else chosen
+        )
+        with closing(Cursor(self.weights, Limits(2**16, 2**16))) as cursor:
+            return checked_weights(cursor.beside(rows)[:, 0], rows)
+
+    def blocks(
+        self, span: Span, limits: Limits, space: Workspace, tally: Tally, inputs: Sequence[Any] = ()
+    ) -> Iterator[Block]:
+        with ExitStack() as stack:
+            weights, targets = (
+                side and stack.enter_context(closing(Cursor(side, limits)))
+                for side in (self.weights, self.targets)
+            )
+            for block in stack.enter_context(
+                closing(self.source.blocks(span, limits, space, tally, inputs))
+            ):  # type: ignore[type-var]
+                block = self.steps(block)
+                if weights:
+                    block = replace(
+                        block, weights=checked_weights(weights.beside(block)[:, 0], block)
+                    )
+                if targets:
+                    values = targets.beside(block)
+                    if not (finite := np.isfinite(values).all(axis=1)).all():
+                        raise DataError(
+                            f"y is not finite for {block.place(int(finite.argmin()))}; leave it out with `samples`"
+                        )
+                    block = replace(block, data=blocks.side_by_side([block.data, values]))
+                yield block
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureScan:
+    """Blocks whose rows are chosen features and whose columns are the samples in use.
+
+    With `transposed`, features are read directly. Without, each band of them is gathered by reading
+    every row, `row_limits` at a time, and the spans count chosen features.
+    """
+
+    rows: RowScan
+    width: int
+    transposed: Source | None
+    row_limits: Limits
+
+    @property
+    def sources(self) -> list[Source]:
+        return self.rows.sources
+
+    @property
+    def walked(self) -> Source:
+        return self.transposed or self.rows.source
+
+    def inputs(self, span: Span) -> list[Any]:
+        return self.walked.inputs(span if self.transposed else self.walked.extent)
+
+    def blocks(
+        self, span: Span, limits: Limits, space: Workspace, tally: Tally, inputs: Sequence[Any] = ()
+    ) -> Iterator[Block]:
+        source = self.rows.source
+        if self.transposed:
+            samples = None if source.chosen is None else np.asarray(source.chosen)
+            steps = Steps(self.rows.steps.preprocess, samples)
+            for block in self.transposed.blocks(span, limits, space, tally, inputs):
+                yield from steps(replace(block, transposed=True)).dense_pieces()
+            return
+        for band in row_slices(span[1] - span[0], limits.band_rows):
+            first, last = span[0] + band.start, span[0] + band.stop
+            values = space.buffer("features", (source.shape[0], last - first), self.gathered_dtype)
+            for block in self.rows.blocks(source.extent, self.row_limits, space, tally, inputs):
+                values[block.position : block.position + len(block)] = blocks.to_dense(
+                    block.data[:, first:last]
+                )
+            for piece in row_slices(last - first, limits.block_rows):
+                rows = range(first + piece.start, first + piece.stop)
+                yield Block(values[:, piece].T, source.name, rows, rows.start, transposed=True)
+
+    @property
+    def gathered_dtype(self) -> np.dtype:
+        steps = self.rows.steps
+        changed = steps.preprocess or steps.fill is not None or steps.bounds is not None
+        return np.dtype(np.float64) if changed else self.rows.source.dtype

@@ -1,0 +1,175 @@
+"""Choosing a solver from shape, k, sparsity, layout and memory."""
+
+from dataclasses import dataclass
+from html import escape
+
+from .errors import MemoryLimitError, OptionError
+from .execution.budgets import OVERHEAD, too_little_memory
+from .execution.machine import Machine
+from .options import ModelOptions
+from .sizes import format_size
+from .solvers import covariance, gram, incremental, krylov
+from .solvers.job import VECTOR_BYTES, Estimate, Problem
+
+SOLVERS = {"covariance": covariance, "incremental": incremental, "krylov": krylov, "gram": gram}
+CONTINUABLE_WIDTH = (
+    4096  # up to here, "auto" gives a model that `partial_fit` and `merge` can continue
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """How a fit would run.
+
+    Attributes
+    ----------
+    solver, reason : the solver, and why
+    passes : how many times the data is expected to be read
+    memory : an upper bound, in bytes, on what the fit adds to one process
+    ceiling : the `memory` option, in bytes
+    """
+
+    data: str
+    shape: tuple[int | None, int]
+    solver: str
+    reason: str
+    passes: float
+    memory: int
+    ceiling: int
+    workers: str
+
+    def _rows(self) -> dict[str, str]:
+        rows = "?" if self.shape[0] is None else f"{self.shape[0]:,}"
+        return {
+            "data": f"{self.data} ({rows} × {self.shape[1]:,})",
+            "solver": f"{self.solver}, because {self.reason}",
+            "passes": f"{'about ' * (self.solver == 'krylov')}{self.passes:g}",
+            "memory": f"at most {format_size(self.memory)}, of a ceiling of {format_size(self.ceiling)}",
+            "runs on": self.workers,
+        }
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name:<8} {text}" for name, text in self._rows().items())
+
+    def _repr_html_(self) -> str:
+        cell = '<{0} style="text-align:left">{1}</{0}>'.format
+        rows = (
+            f"<tr>{cell('th', name)}{cell('td', escape(text))}</tr>"
+            for name, text in self._rows().items()
+        )
+        return f"<table>{''.join(rows)}</table>"
+
+
+def check_width(width: int, machine: Machine) -> None:
+    """Refuse, before anything of that length is built, a width whose vectors alone would not fit."""
+    if OVERHEAD + VECTOR_BYTES * width > machine.memory:
+        raise too_little_memory(
+            f"a model of {width:,} features", OVERHEAD + VECTOR_BYTES * width, machine.memory
+        )
+
+
+def choose(problem: Problem, forced: str | None = None) -> tuple[Estimate, str]:
+    """The solver for data that can be read again, and the reason. Never a truncating one, unasked."""
+    solver = forced or problem.options.solver
+    if solver != "auto":
+        return SOLVERS[solver].estimate(problem), "it was asked for"
+    estimates: dict[str, Estimate] = {}
+    refusals: dict[str, MemoryLimitError] = {}
+    for name in ("covariance", "gram", "krylov"):
+        try:
+            estimates[name] = SOLVERS[name].estimate(problem)
+        except MemoryLimitError as error:
+            refusals[name] = error
+        except OptionError:
+            continue
+        if "covariance" in estimates and problem.width <= CONTINUABLE_WIDTH:
+            return estimates[
+                name
+            ], f"with at most {CONTINUABLE_WIDTH} features it is exact and can be continued"
+    if not estimates:
+        raise min(refusals.values(), key=lambda error: error.needed)
+    best = min(estimates.values(), key=lambda estimate: estimate.seconds)
+    others = [
+        f"{e.solver} would take about {e.seconds / best.seconds:.2g} times as long"
+        for e in estimates.values()
+        if e is not best
+    ]
+    others += [f"{name} would need {format_size(error.needed)}" for name, error in refusals.items()]
+    return best, " and ".join(others)
+
+
+def choose_for_stream(options: ModelOptions, width: int, machine: Machine) -> tuple[str, str, int]:
+    """The solver for data that is read once, the reason, and the memory that it takes."""
+    if options.solver in ("krylov", "gram") or options.clip:
+        option = "clip" if options.clip else f"solver={options.solver!r}"
+        raise OptionError(
+            f"{option} reads the data more than once, which a stream does not allow; use fit on a file or array"
+        )
+    size = incremental.sketch_size(options, width)
+    count = width if options.share else options.count(width)
+    model = VECTOR_BYTES * width + 24 * width * min(count, size)
+    needs = {
+        "covariance": 8 * width**2
+        + covariance.scratch_bytes(width, machine.cores)
+        + covariance.solve_bytes(width, count, model),
+        "incremental": 2 * incremental.state_bytes(size, width) + model,
+    }
+    solver, reason = options.solver, "it was asked for"
+    if solver == "auto":
+        fits = OVERHEAD + needs["covariance"] <= machine.memory
+        exact = fits and (width <= CONTINUABLE_WIDTH or options.scale or 3 * size > width)
+        solver = (
+            "covariance" if exact or needs["covariance"] < needs["incremental"] else "incremental"
+        )
+        reason = (
+            "it is exact and can be continued"
+            if solver == "covariance"
+            else (
+                f"the data is read once, and a covariance would take {format_size(needs['covariance'])}"
+            )
+        )
+    if solver == "incremental" and options.scale and size < width:
+        raise OptionError(
+            f"scale=True cannot be right on a stream that is truncated to sketch_size={size} of {width} features: the "
+            "scale is known only at the end, and a truncated SVD cannot be rescaled. Fit a file, or pass "
+            f"feature_factor=1/std from streampca.stats, or allow the covariance its {format_size(OVERHEAD + needs['covariance'])}"
+        )
+    if OVERHEAD + needs[solver] > machine.memory:
+        raise too_little_memory(
+            f"the {solver} solver, for a stream of {width:,} features,",
+            OVERHEAD + needs[solver],
+            machine.memory,
+        )
+    return solver, reason, OVERHEAD + needs[solver]
+
+
+def describe(problem: Problem, estimate: Estimate, reason: str) -> Plan:
+    machine, budget = problem.machine, estimate.budget
+    threads = min(machine.cores, budget.lanes * budget.threads)
+    workers = (
+        f"{machine.total_threads} threads of a Dask cluster"
+        if machine.client
+        else f"{threads} local thread{'s' * (threads > 1)}"
+    )
+    surveyed = (
+        bool(problem.options.clip)
+        or problem.options.missing == "mean"
+        or (problem.options.scale and estimate.solver != "covariance")
+    )
+    survey = (
+        problem.survey_budget(48 if problem.options.missing == "mean" else 8).memory
+        if surveyed
+        else 0
+    )
+    passes = estimate.passes + bool(problem.options.clip) + (problem.options.missing == "mean")
+    source = problem.source
+    return Plan(
+        source.name,
+        source.shape,
+        estimate.solver,
+        reason,
+        passes,
+        max(estimate.memory, survey),
+        machine.memory,
+        workers,
+    )

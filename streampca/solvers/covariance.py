@@ -1,0 +1,192 @@
+"""The exact solver: one pass for the d × d scatter, then its leading eigenpairs."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from ..errors import PrecisionError
+from ..execution.budgets import OVERHEAD, Demand, choose_budget, decodings
+from ..execution.tasks import Budget
+from ..kernels import dense
+from ..kernels.blocks import DENSE_PIECE, SPARSE_PAIR_COST
+from ..kernels.eigen import leading_eigenpairs, singular_rows
+from ..model import Spectrum, wanted
+from ..options import ModelOptions
+from ..scaling import Scaling
+from ..summaries.accumulator import Accumulator
+from ..summaries.audit import TOLERANCE, Trial
+from ..summaries.covariance import Covariance, RotatedCovariance, batch_rows
+from . import job as costs
+from .job import GUESSED_COMPONENTS, Estimate, Job, Problem, Solution, eigen_bytes, eigen_seconds
+
+Array = np.ndarray
+
+ONE_PASS_FLOOR = 1e-9  # of λ₁: one float64 pass holds the promise down to here
+REFINED_RESOLUTION = 1e-26
+REFINED_WIDTH = 4096
+
+
+def scratch_bytes(width: int, threads: int = 1) -> int:
+    """The collected rows and their centred copy, the packed slabs, and the strips of a product."""
+    return (
+        8
+        * width
+        * (2 * batch_rows(width) + (1 + threads) * dense.SLAB_ROWS + min(width, dense.BLAS_STRIP))
+    )
+
+
+def solve_bytes(width: int, count: int, model_bytes: int) -> int:
+    return 2 * 8 * width**2 + max(eigen_bytes(width, count), model_bytes)
+
+
+def estimate(problem: Problem) -> Estimate:
+    rows, width, count, source = problem.rows, problem.width, problem.count, problem.source
+    work = min(rows * width**2, SPARSE_PAIR_COST * problem.values**2 / rows / 2)
+    planned = width if problem.options.share and width <= REFINED_WIDTH else count
+    demand = Demand(
+        seconds=work * costs.BLAS_PRODUCT + 2 * costs.SWEEP * problem.values,
+        state=8 * width**2,
+        scratch=scratch_bytes(width) + 16 * DENSE_PIECE * source.sparse,
+        solve=solve_bytes(width, planned, problem.model_bytes),
+        rows=1024 if width > 1024 else 256,
+    )
+    budget = problem.budget(demand, "covariance")
+    passes = decodings(problem.scan, budget)
+    rate = costs.FLOAT64_PRODUCT if source.sparse or count > 256 else costs.FLOAT32_PRODUCT
+    seconds = passes * source.seconds_per_pass + work * rate + 20 * costs.SWEEP * width**2
+    seconds += eigen_seconds(width, count, problem.machine.cores)
+    return Estimate(
+        "covariance", budget, passes, seconds, max(budget.memory, OVERHEAD + demand.solve)
+    )
+
+
+def scaled_scatter(summary: Covariance, scaling: Scaling, active: Array) -> Array:
+    matrix = summary.scatter.copy() if active.all() else summary.scatter[np.ix_(active, active)]
+    if scaling.uncentred.any():
+        dense.add_gram(matrix, scaling.uncentred[None, active])
+        dense.mirror(matrix)
+    if (multiplier := scaling.multiplier[active]).size and (multiplier != 1).any():
+        matrix *= multiplier
+        matrix *= multiplier[:, None]
+    return matrix
+
+
+def spread(vectors: Array, active: Array) -> Array:
+    if active.all():
+        return vectors
+    out = np.zeros((len(vectors), len(active)))
+    out[:, active] = vectors
+    return out
+
+
+def spectrum(summary: Covariance, scaling: Scaling, options: ModelOptions) -> Spectrum:
+    """Raises `PrecisionError` if the float32 products behind `summary` put a variance in doubt."""
+    active = scaling.active
+    size = int(active.sum())
+    count = min(
+        size, GUESSED_COMPONENTS if options.share else wanted(np.zeros(0), options, scaling)
+    )
+    while True:
+        values, vectors = leading_eigenpairs(scaled_scatter(summary, scaling, active), count)
+        needed = min(size, wanted(values, options, scaling))
+        if needed <= len(values):
+            break
+        count = min(size, 4 * count)
+    vectors = spread(vectors[:needed], active)
+    if summary.audit:
+        doubt = summary.audit.doubt(vectors, scaling.multiplier)
+        if not (trusted := doubt <= TOLERANCE * values[:needed]).all():
+            raise PrecisionError(
+                f"variance {int(trusted.argmin()) + 1} is now too small for the float32 products that this "
+                'model was first fitted with; fit it again with precision="float64"'
+            )
+    return Spectrum(values, vectors, "covariance", "float32" if summary.audit else "float64")
+
+
+def refinement_budget(problem: Problem) -> Budget:
+    width, matrix = problem.width, 8 * problem.width**2
+    demand = Demand(
+        3 * problem.rows * width**2 * costs.BLAS_PRODUCT, matrix, scratch_bytes(width), 24,
+        shared=3 * matrix, solve=11 * matrix + problem.model_bytes,
+    )  # fmt: skip
+    what = f"resolving variances below {ONE_PASS_FLOOR:g} of the largest, which fewer components would avoid,"
+    return choose_budget(problem.scan, demand, problem.machine, what)
+
+
+def _refined(job: Job, summary: Covariance, scaling: Scaling) -> Spectrum:
+    """A second pass in the first one's eigenbasis, where the scatter is nearly diagonal.
+
+    Pivoted Cholesky keeps the small entries' digits, which `eigh` would lose.
+    """
+    from scipy.linalg.lapack import dpstrf
+
+    budget, active = refinement_budget(job.problem), scaling.active
+    rotation = job.runner.recall(job.named("rotation"))
+    if rotation is None:
+        rotation = spread(np.linalg.eigh(scaled_scatter(summary, scaling, active))[1].T, active)
+        job.runner.remember(job.named("rotation"), rotation)
+    basis = dense.padded((rotation * scaling.multiplier).T, np.float64)
+    make = partial(
+        RotatedCovariance,
+        shift=summary.moments.shift,
+        remainder=summary.moments.remainder,
+        basis=basis,
+    )
+    data = job.accumulate("refined", make, budget)
+    job.scaling(data)
+    assert isinstance(data.summary, RotatedCovariance)
+    size = len(rotation)
+    factor, pivots, rank, _ = dpstrf(data.summary.rotated.scatter[:size, :size], tol=0.0)
+    rows = np.vstack(
+        [np.triu(factor[:rank])[:, np.argsort(pivots)], scaling.uncentred @ basis[:, :size]]
+    )
+    del data, factor, make, basis
+    singular, vectors = singular_rows(rows)
+    count = wanted(singular**2, job.options, scaling)
+    return Spectrum(
+        singular**2, vectors[:count] @ rotation, "covariance", resolution=REFINED_RESOLUTION
+    )
+
+
+def audited(
+    accumulate: Callable[[str, Trial | None], Accumulator],
+    scaling_of: Callable[[Accumulator], Scaling],
+    trial: Trial | None,
+    options: ModelOptions,
+) -> Solution:
+    """Try float32 products, and make the pass again in float64 if they fail their audit."""
+
+    def attempt(name: str, trial: Trial | None) -> Solution:
+        data = accumulate(name, trial)
+        assert isinstance(data.summary, Covariance)
+        if data.summary.audit and not data.summary.audit.in_range(data.summary.squares):
+            raise PrecisionError("float32 overflowed")
+        scaling = scaling_of(data)
+        return Solution(spectrum(data.summary, scaling, options), scaling, data)
+
+    with suppress(PrecisionError):
+        return attempt("scatter", trial)
+    return attempt("exact scatter", None)
+
+
+def solve(job: Job) -> Solution:
+    problem, options = job.problem, job.options
+    trial = None
+    if problem.float32_allowed and job.estimate.budget.compiled and problem.width >= 16:
+        count = options.count(min(problem.rows, problem.width))
+        trial = Trial(count, options.share, problem.rows, options.scale, problem.features.factor)
+
+    def accumulate(name: str, trial: Trial | None) -> Accumulator:
+        job.forget_data()  # a pass that failed its audit is nothing to compare with
+        return job.accumulate(name, partial(Covariance, trial=trial))
+
+    found, scaling, data, _ = audited(accumulate, job.scaling, trial, options)
+    assert data is not None and isinstance(data.summary, Covariance)
+    # Centred rows span one direction fewer than there are, and the last variance is then exactly 0.
+    resolvable = found.values[: min(len(found.vectors), scaling.rows - options.center)]
+    tiny = len(resolvable) and resolvable[-1] < ONE_PASS_FLOOR * resolvable[0]
+    if tiny and problem.width <= REFINED_WIDTH and not problem.source.sparse:
+        found = _refined(job, data.summary, scaling)
+    return Solution(found, scaling, data)

@@ -1,0 +1,88 @@
+"""The one-pass solver for wide streams: a truncated SVD that is updated as rows arrive."""
+
+from functools import partial
+
+import numpy as np
+
+from ..errors import OptionError
+from ..execution.budgets import OVERHEAD, Demand, decodings
+from ..kernels.eigen import singular_rows
+from ..model import ONE_PASS_RESOLUTION, Spectrum, wanted
+from ..options import AUTO_COMPONENTS, ModelOptions
+from ..scaling import Scaling
+from ..summaries.low_rank import LowRank, stack_rows
+from . import job as costs
+from .covariance import REFINED_RESOLUTION
+from .job import GUESSED_COMPONENTS, Estimate, Job, Problem, Solution
+
+
+def sketch_size(options: ModelOptions, width: int) -> int:
+    if options.sketch_size:
+        return options.sketch_size
+    count = GUESSED_COMPONENTS if options.share else options.count(width)
+    return min(width, max(3 * count, count + AUTO_COMPONENTS))
+
+
+def state_bytes(size: int, width: int) -> int:
+    """The stack, the centred rows on their way into it, the held rows and the truncated factor."""
+    return (
+        8
+        * width
+        * (
+            2 * stack_rows(size, width)
+            + 64
+            + (3 * stack_rows(size, width) if size >= width / 3 else 0)
+        )
+    )
+
+
+def estimate(problem: Problem) -> Estimate:
+    width, size = problem.width, sketch_size(problem.options, problem.width)
+    held, kept = stack_rows(size, width), 8 * min(size, width) * width
+    seconds = problem.rows * width * (2 * held * costs.BLAS_PRODUCT + 4 * costs.SWEEP)
+    solve = max(7 * kept, kept + problem.model_bytes)
+    budget = problem.budget(
+        Demand(seconds, kept, state_bytes(size, width), 0, solve=solve, rows=64), "incremental"
+    )
+    passes = decodings(problem.scan, budget) * (1 + _needs_survey(problem.options, size, width))
+    seconds += passes * problem.source.seconds_per_pass
+    return Estimate(
+        "incremental", budget, passes, seconds, max(budget.memory, OVERHEAD + solve), (size,)
+    )
+
+
+def _needs_survey(options: ModelOptions, size: int, width: int) -> bool:
+    """A truncated factor cannot be rescaled afterwards, so the scale must be known beforehand."""
+    return options.scale and not options.clip and size < width
+
+
+def spectrum(summary: LowRank, scaling: Scaling, options: ModelOptions) -> Spectrum:
+    applied = (
+        1
+        if summary.multiplier is None
+        else np.where(summary.multiplier == 0, 1, summary.multiplier)
+    )
+    rows = summary.factor * (scaling.multiplier / applied)
+    if scaling.uncentred.any():
+        rows = np.vstack([rows, scaling.uncentred * scaling.multiplier])
+    singular, vectors = singular_rows(rows)
+    truncates = summary.size < len(scaling.used)
+    if truncates and wanted(singular**2, options, scaling) > summary.size:
+        raise OptionError(
+            f"n_components={options.n_components} takes more than the sketch_size={summary.size} directions "
+            "that were kept; fit again with a larger one"
+        )
+    resolution = ONE_PASS_RESOLUTION if truncates else REFINED_RESOLUTION
+    return Spectrum(
+        singular**2, vectors, "incremental", bound=summary.dropped, resolution=resolution
+    )
+
+
+def solve(job: Job) -> Solution:
+    (size,), options, width = job.estimate.sizes, job.options, job.problem.width
+    known = job.unclipped or (job.survey() if _needs_survey(options, size, width) else None)
+    multiplier = known.multiplier if known else job.problem.features.factor
+    data = job.accumulate("factor", partial(LowRank, size=size, multiplier=multiplier))
+    assert isinstance(data.summary, LowRank)
+    scaling = job.scaling(data)
+    return Solution(spectrum(data.summary, scaling, options), scaling, None if known else data)

@@ -1,0 +1,196 @@
+"""What a solver is given, and the passes that all of them share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..execution.budgets import Demand, choose_budget
+from ..execution.machine import Machine
+from ..execution.runner import Runner
+from ..execution.scans import RowScan
+from ..execution.tasks import Budget
+from ..features import Features
+from ..io.source import Source
+from ..kernels.eigen import uses_full_decomposition
+from ..model import Spectrum
+from ..options import ModelOptions
+from ..scaling import Scaling
+from ..summaries.accumulator import Accumulator
+from ..summaries.moments import Variances
+from ..summaries.statistics import Statistics
+
+# The cost model, in seconds of one core. Only the ratios matter, and they are fixed: a choice that
+# depended on a timing would not repeat.
+FLOAT32_PRODUCT = 1 / 190e9  # for each unit of n·d², or each flop of a general product
+FLOAT64_PRODUCT = 1 / 100e9
+BLAS_PRODUCT = 1 / 45e9
+SWEEP = 1e-9  # for each value that NumPy walks over
+SPARSE_PAIR = 0.6e-9
+
+GUESSED_COMPONENTS = 100  # for a share of the variance
+VECTOR_BYTES = 8 * 24  # for each feature, in the moments, scaling and model
+
+
+def eigen_seconds(size: int, count: int, cores: int) -> float:
+    if uses_full_decomposition(size, count):
+        return 2.2e-10 * size**3
+    return min(
+        cores * 6e-11 * size**3,
+        (3e-8 + 1.2e-9 * count) * size**2 if count <= size // 12 else np.inf,
+    )
+
+
+def eigen_bytes(size: int, count: int) -> int:
+    """Beyond the matrix itself, which is overwritten."""
+    return int(8 * size**2 * (4.6 if uses_full_decomposition(size, count) else 0.95))
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """A fit before any pass. `count` is the number of components to plan for."""
+
+    scan: RowScan
+    features: Features
+    options: ModelOptions
+    machine: Machine
+    float32_allowed: bool = True
+
+    @property
+    def source(self) -> Source:
+        return self.scan.source
+
+    @property
+    def rows(self) -> int:
+        """A guess, if the length is unknown."""
+        rows = self.source.shape[0]
+        return 10**6 if rows is None else max(1, rows)
+
+    @property
+    def width(self) -> int:
+        return self.features.width + (self.scan.targets.shape[1] if self.scan.targets else 0)
+
+    @property
+    def count(self) -> int:
+        most = min(self.rows, self.width)
+        return min(most, GUESSED_COMPONENTS if self.options.share else self.options.count(most))
+
+    @property
+    def values(self) -> float:
+        """How many stored values the chosen samples and features have."""
+        if self.source.sparse and self.source.parts:
+            return (
+                self.source.stored_values
+                * self.width
+                / self.features.total
+                * self.rows
+                / max(1, self.source.stored_rows)
+            )
+        return self.rows * self.width
+
+    @property
+    def model_bytes(self) -> int:
+        return (
+            8 * self.count * (2 * self.width + self.features.total)
+            + VECTOR_BYTES * self.features.total
+        )
+
+    def budget(self, demand: Demand, solver: str) -> Budget:
+        what = f"the {solver} solver, for {self.count} components of {self.width:,} features,"
+        return choose_budget(self.scan, demand, self.machine, what)
+
+    def survey_budget(self, per_value: int = 8) -> Budget:
+        demand = Demand(
+            3 * SWEEP * self.values, 64 * self.width, VECTOR_BYTES * self.width, per_value, rows=1
+        )
+        return choose_budget(
+            self.scan, demand, self.machine, f"a pass over {self.width:,} features"
+        )
+
+
+class Estimate(NamedTuple):
+    """What a solver would take. `sizes` are its own, such as a block and a basis."""
+
+    solver: str
+    budget: Budget
+    passes: float
+    seconds: float
+    memory: int
+    sizes: tuple[int, ...] = ()
+
+
+class Solution(NamedTuple):
+    """`state` is what `partial_fit` and `merge` can continue from."""
+
+    spectrum: Spectrum
+    scaling: Scaling
+    state: Accumulator | None = None
+    converged: bool = True
+
+
+def _accumulator(make: Callable[[], Variances], missing: str) -> Accumulator:
+    return Accumulator(make(), missing)
+
+
+@dataclass(eq=False)
+class Job:
+    problem: Problem
+    estimate: Estimate
+    runner: Runner
+    scan: RowScan = field(init=False)
+    unclipped: Scaling | None = None
+    _seen: Scaling | None = None
+    _stage: str = ""
+
+    def __post_init__(self) -> None:
+        self.scan = self.problem.scan
+
+    @property
+    def options(self) -> ModelOptions:
+        return self.problem.options
+
+    def folding(self, make: Callable[[], Variances]) -> Callable[[], Accumulator]:
+        return partial(_accumulator, make, self.options.missing)
+
+    def accumulate(
+        self, name: str, make: Callable[[], Variances], budget: Budget | None = None
+    ) -> Accumulator:
+        return self.runner.fold(
+            self.named(name), self.scan, self.folding(make), budget or self.estimate.budget
+        )
+
+    def named(self, name: str) -> str:
+        """A checkpoint entry's name, which tells passes over filled data from the others."""
+        return self._stage + name
+
+    def scaling(self, data: Accumulator) -> Scaling:
+        """The scaling from a whole pass, which must agree with that of the pass before."""
+        scaling = Scaling.of(data, self.options, self.problem.features.factor, self.unclipped)
+        scaling.check_finite()
+        if self._seen:
+            self._seen.check_same_data(scaling, self.problem.source.name)
+        self._seen = scaling
+        return scaling
+
+    def forget_data(self) -> None:
+        self._seen = None
+
+    def survey(self, name: str = "survey") -> Scaling:
+        """A pass for the moments alone."""
+        return self.scaling(self.accumulate(name, Variances, self.problem.survey_budget()))
+
+    def start_clipping(self) -> None:
+        self.unclipped, self._seen = self.survey("unclipped"), None
+        self.scan = replace(self.scan, steps=replace(self.scan.steps, bounds=self.unclipped.bounds))
+
+    def start_filling(self) -> None:
+        """Find each feature's mean over the values that it has, and fill gaps with it from now on."""
+        scan = self.problem.scan
+        moments = self.runner.fold(
+            "means", scan, Statistics, self.problem.survey_budget(48)
+        ).variances.moments
+        fill = np.where(np.greater(moments.weight, 0), moments.mean, np.nan)
+        self.scan = replace(scan, steps=replace(scan.steps, fill=fill))
+        self.unclipped, self._seen, self._stage = None, None, "filled "

@@ -1,0 +1,313 @@
+"""Block Krylov on the scatter, one pass a step, until the residuals meet the promise."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from ..errors import MemoryLimitError
+from ..execution.budgets import OVERHEAD, Demand, decodings, too_little_memory, with_cache
+from ..kernels import dense
+from ..kernels.eigen import Ritz, Subspace, orthonormal
+from ..kernels.workspace import quiet
+from ..model import Spectrum, wanted
+from ..scaling import Scaling
+from ..sizes import round_up
+from ..summaries.accumulator import Accumulator
+from ..summaries.audit import TOLERANCE
+from ..summaries.product import Product
+from . import job as costs
+from .job import Estimate, Job, Problem, Solution
+
+Array = np.ndarray
+
+EXPECTED_STEPS = 5
+SAMPLE_SHARE = 0.1
+SAMPLE_STEPS = 3
+RANDOM_ROWS = 2  # of the first block, which no sample has shaped
+VALUE_FLOOR = 1e-9  # of λ₁: smaller variances are held to an absolute accuracy
+
+
+def _needs_survey(problem: Problem) -> bool:
+    """The operator must be the same in every step, so its scale and features must be known."""
+    options = problem.options
+    return not options.clip and (options.scale or options.missing == "drop_features")
+
+
+def _estimate(problem: Problem, block: int, capacity: int) -> Estimate:
+    width, source, values = problem.width, problem.source, problem.values
+    one = 8 * width * block
+    held = 8 * width * capacity + 24 * capacity**2 + costs.VECTOR_BYTES * width
+    products = 4 * values * block
+    demand = Demand(
+        seconds=EXPECTED_STEPS * products * (4 if source.sparse else 1) * costs.BLAS_PRODUCT,
+        state=one + 32 * width,
+        scratch=one + 64 * width,
+        per_value=0 if source.dtype == np.float32 and values > 10**8 else 12,
+        per_row=24 * block,
+        shared=held + 2 * one,
+        solve=held + max(4 * one, one + problem.model_bytes + 8 * width * problem.count),
+    )
+    budget = problem.budget(demand, "krylov")
+    budget = (
+        replace(
+            budget,
+            spans=min(
+                budget.spans,
+                budget.lanes * (4 if problem.machine.client or not source.parts else 1),
+            ),
+        )
+        if source.parts
+        else budget
+    )
+    spare = replace(
+        problem.machine,
+        memory=problem.machine.memory - max(0, OVERHEAD + demand.solve - budget.memory),
+    )
+    cached = with_cache(budget, problem.scan, spare)
+    passes = (EXPECTED_STEPS + _needs_survey(problem)) * decodings(problem.scan, budget)
+    step = (
+        products * (12 * costs.FLOAT32_PRODUCT if source.sparse else 1.4 * costs.FLOAT32_PRODUCT)
+        + 0.6 * costs.SWEEP * values
+    )
+    step += width * block * (12 * 3 * block * costs.BLAS_PRODUCT + 30 * costs.SWEEP)
+    # A basis that must be restarted after every step converges about half as fast.
+    steps = (EXPECTED_STEPS + 1) * (2 if capacity < min(width, 3 * block) else 1)
+    seconds = steps * (step + decodings(problem.scan, budget) * source.seconds_per_pass)
+    memory = max(budget.memory, OVERHEAD + demand.solve) + cached.cache_bytes
+    return Estimate("krylov", cached, passes, seconds, memory, (block, capacity))
+
+
+def estimate(problem: Problem) -> Estimate:
+    """The roomiest block and basis that fit without slowing the passes."""
+    count, width = problem.count, problem.width
+    ample, lean = (
+        min(width, round_up(count + extra, 16)) for extra in (min(max(count, 12), 30), 4)
+    )
+    found: list[Estimate] = []
+    for block, blocks in ((ample, 8), (ample, 5), (ample, 3), (lean, 3), (lean, 2)):
+        try:
+            found.append(_estimate(problem, block, min(width, block * blocks)))
+        except MemoryLimitError:
+            if blocks == 2 and not found:
+                raise
+    return min(
+        found,
+        key=lambda each: (
+            each.passes,
+            -each.budget.lanes * each.budget.threads,
+            each.sizes[1] < 5 * ample,
+            -each.budget.lanes,
+        ),
+    )
+
+
+@dataclass(eq=False)
+class State:
+    """Everything that the next step needs, for a checkpoint."""
+
+    subspace: Subspace
+    block: Array
+    step: int
+    single: bool  # whether the products are float32
+    fresh: int = 0  # steps since the basis was last begun anew
+
+
+class _Operator:
+    """The scatter in the scaled space, applied by a pass."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, problem = job, job.problem
+        self.scaling: Scaling | None = job.survey() if _needs_survey(problem) else None
+        known = job.unclipped or self.scaling
+        factor = problem.features.factor
+        self.multiplier = (
+            known.multiplier if known else np.ones(problem.width) if factor is None else factor
+        )
+
+    def _make(self, block: Array, single: bool) -> partial[Product]:
+        with quiet():
+            basis = dense.padded(block.T, np.float32 if single else np.float64, self.multiplier)
+        return partial(Product, basis=basis, count=len(block))
+
+    def _product(self, data: Accumulator, block: Array) -> Array:
+        summary = data.summary
+        assert isinstance(summary, Product)
+        product = summary.product.T
+        if not self.job.options.center:
+            row = summary.moments.mean * np.sqrt(summary.moments.weight)
+            product += np.outer(block @ (row * self.multiplier), row)
+        with quiet():
+            return np.multiply(product, self.multiplier, order="C")
+
+    def on_sample(self, block: Array, single: bool) -> Array | None:
+        job = self.job
+        data = job.runner.sample(
+            job.scan, job.folding(self._make(block, single)), job.estimate.budget, SAMPLE_SHARE
+        )
+        product = self._product(data, block) if len(data.summary.squares) else None
+        return (
+            product
+            if product is not None and np.isfinite(product).all() and np.abs(product).max() > 1e-100
+            else None
+        )
+
+    def __call__(self, block: Array, single: bool, step: int) -> Array:
+        data = self.job.accumulate(f"step {step}", self._make(block, single))
+        self.scaling = self.job.scaling(data)
+        return self._product(data, block)
+
+
+def _in_float32_range(scaling: Scaling, scaled: bool) -> bool:
+    spread = np.sqrt(scaling.squares[scaling.active] / scaling.weight)
+    return not len(spread) or (
+        (spread.min() if scaled else spread.max()) > 1e-12 and spread.max() < 1e12
+    )
+
+
+def _start(job: Job, operator: _Operator, rng: np.random.Generator) -> State:
+    """Random directions, sharpened on a sample where the data is large enough for that to pay.
+
+    Some randomness is put back, since a sample knows nothing of what only other rows hold.
+    """
+    problem, (rows, capacity) = job.problem, job.estimate.sizes
+    single = problem.float32_allowed and job.estimate.budget.compiled and not problem.source.sparse
+    subspace = Subspace.empty(capacity, problem.width)
+
+    def random() -> Array:
+        return rng.standard_normal((rows, problem.width), np.float32) / np.sqrt(problem.width)
+
+    block = random()
+    start, stop = problem.source.extent
+    bands = (stop - start) / (problem.source.band_rows if problem.source.parts else 1)
+    if (
+        job.estimate.budget.compiled
+        and SAMPLE_SHARE * problem.rows >= 4 * rows
+        and bands >= 2 / SAMPLE_SHARE
+    ):
+        for _ in range(SAMPLE_STEPS):
+            product = operator.on_sample(block, single)
+            block = block if product is None else orthonormal(product, subspace.basis[:0], rng)
+        noise = random()
+        noise[RANDOM_ROWS:] *= 0.1
+        block[:RANDOM_ROWS] = 0  # the weakest come first
+        block += noise
+    return State(subspace, orthonormal(block, subspace.basis[:0], rng), 0, single)
+
+
+def _missed_feature(ritz: Ritz, vectors: Array, scaling: Scaling) -> int | None:
+    """A feature with more variance outside the components than the last of them has, if there is one."""
+    values = ritz.values[: len(vectors)]
+    left = scaling.energy - np.einsum("i,ij,ij->j", values, vectors, vectors)
+    return int(left.argmax()) if left.max() > 1.001 * values[-1] + 1e-4 * values[0] else None
+
+
+def _begin_anew(state: State, block: Array, rng: np.random.Generator) -> None:
+    subspace = state.subspace
+    subspace.size, subspace.noise, subspace.outside, state.fresh = 0, 0.0, subspace.outside[:0], 0
+    state.block = orthonormal(block, subspace.basis[:0], rng)
+
+
+def _grow(job: Job, state: State, count: int) -> None:
+    """Make room for a share of the variance that takes more components than were planned for."""
+    old, width = state.subspace, job.problem.width
+    capacity = min(width, 3 * count + 2 * len(state.block))
+    needed = (
+        job.estimate.memory
+        - job.estimate.budget.cache_bytes
+        + 8 * (width + 3 * capacity) * capacity
+        + 24 * width * count
+    )
+    if needed > job.problem.machine.memory:
+        raise too_little_memory(
+            f"explaining {job.options.share} of the variance, with {count} or more components,",
+            needed,
+            job.problem.machine.memory,
+        )
+    job.runner.release_cache()
+    job.estimate = job.estimate._replace(budget=replace(job.estimate.budget, cache_bytes=0))
+    state.subspace = replace(
+        Subspace.empty(capacity, width), outside=old.outside, size=old.size, noise=old.noise
+    )
+    state.subspace.basis[: old.size] = old.basis[: old.size]
+    state.subspace.projected[: old.size, : old.size] = old.projected[: old.size, : old.size]
+
+
+def solve(job: Job) -> Solution:
+    options, runner, operator = job.options, job.runner, _Operator(job)
+    tolerance = options.tol or TOLERANCE
+    state: State = runner.recall(job.named("krylov")) or _start(
+        job, operator, np.random.default_rng(options.random_state)
+    )
+    runner.remember(job.named("krylov"), state)
+    while True:
+        rng = np.random.default_rng([options.random_state, state.step + 1])
+        product, scaling = operator(state.block, state.single, state.step), operator.scaling
+        assert scaling is not None
+        state = replace(state, step=state.step + 1, fresh=state.fresh + 1)
+        if state.single and not (
+            _in_float32_range(scaling, options.scale) and np.isfinite(product).all()
+        ):
+            state.single = False
+            _begin_anew(state, state.block, rng)
+        else:
+            state.subspace.extend(state.block, product)
+            state.block = state.block[:0].copy()
+            rows = len(product)
+            del product
+            solution = _advance(job, state, scaling, rows, tolerance, rng)
+            if solution:
+                return solution
+        runner.remember(job.named("krylov"), state, forget=[job.named(f"step {state.step - 1}")])
+
+
+def _advance(
+    job: Job, state: State, scaling: Scaling, rows: int, tolerance: float, rng: np.random.Generator
+) -> Solution | None:
+    """The answer if it is good enough or the passes are spent; otherwise, set up the next step."""
+    subspace, width, last = state.subspace, job.problem.width, state.step >= job.options.max_passes
+    ritz = subspace.ritz()
+    needed = wanted(np.maximum(ritz.values, 0), job.options, scaling)
+    count = min(needed, subspace.size)
+    allowed = tolerance * np.maximum(ritz.values[:count], VALUE_FLOOR * ritz.values[0])
+    noisy = (
+        state.single
+        and 8 * ritz.noise > allowed[-1]
+        and (state.fresh > 1 or subspace.size == width)
+    )
+    # Random directions need a few steps to show what the start block lacked, unless nothing is left.
+    explored = state.fresh >= 3 or scaling.energy.sum() - ritz.values.sum() <= max(
+        ritz.values[count - 1], allowed[-1]
+    )
+    accurate = (ritz.residuals[:count] <= 0.9 * tolerance * ritz.values[0]).all() and (
+        ritz.errors[:count] <= 0.5 * allowed
+    ).all()
+    done = not noisy and (
+        subspace.size == width or ritz.values[0] <= 0 or (count == needed and explored and accurate)
+    )
+    missed = None
+    if done or last:
+        vectors = subspace.vectors(ritz.coordinates[:count])
+        missed = _missed_feature(ritz, vectors, scaling) if done else None
+        if missed is None or last:
+            bound = float(ritz.errors[:count].max() + 8 * ritz.noise * state.single)
+            precision = "float32" if state.single else "float64"
+            found = Spectrum(
+                ritz.values[:count], vectors, "krylov", precision, bound, ritz.residuals[:count]
+            )
+            return Solution(found, scaling, converged=done and missed is None)
+    if noisy or missed is not None:
+        block = subspace.vectors(ritz.coordinates[: job.estimate.sizes[0]])
+        if missed is not None:
+            block[-1], block[-1, missed] = 0, 1
+        state.single = state.single and not noisy
+        _begin_anew(state, block, rng)
+        return None
+    state.block = subspace.next_block(rng)
+    if subspace.size + len(state.block) > len(subspace.basis):
+        if job.options.share and needed + rows + 4 > len(subspace.basis):
+            _grow(job, state, needed)
+        else:
+            room = len(subspace.basis) - len(state.block)
+            subspace.restart(ritz, min(room, max(needed + rows // 2, room // 2)))
+    return None

@@ -1,0 +1,45 @@
+"""PCA of data larger than memory.
+
+>>> pca = streampca.fit("data.zarr", 20)
+>>> scores = pca.transform("data.zarr")
+"""
+
+from importlib import import_module
+from typing import Any
+
+from .api import Stats, fit, plan, stats
+from .api import open as open
+from .errors import (
+    ConvergenceError,
+    DataError,
+    MemoryLimitError,
+    NotFittedError,
+    NotFoundError,
+    OptionError,
+    OutputExistsError,
+    PrecisionError,
+    ReadError,
+    StreamPCAError,
+    WriteError,
+)
+from .estimator import StreamingPCA, load, merge
+from .io.source import Source
+from .model import Info
+from .planning import Plan
+from .regression import Regression, regress
+
+__version__ = "0.1.0"
+
+# `open` is left out so that a star import does not hide the builtin.
+__all__ = [
+    "ConvergenceError", "DataError", "Info", "MemoryLimitError", "NotFittedError", "NotFoundError",
+    "OptionError", "OutputExistsError", "Plan", "PrecisionError", "ReadError", "Regression", "Source",
+    "Stats", "StreamPCAError", "StreamingPCA", "WriteError", "fit", "load", "merge", "plan", "regress", "stats",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    """The leaves, whose imports are slow, load when they are first named."""
+    if name in ("plot", "sklearn"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,129 @@
+"""The top-level functions."""
+
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import numpy as np
+
+from .errors import DataError
+from .estimator import StreamingPCA
+from .execution.machine import Machine
+from .execution.progress import Progress
+from .execution.runner import Runner
+from .features import Features
+from .fitting import plan_of, pose, row_scan
+from .io.opening import Batches, Request, open_data
+from .io.source import Source
+from .options import (
+    AllKeywords,
+    Components,
+    ModelOptions,
+    ReadKeywords,
+    ReadOptions,
+    RunOptions,
+    StatsKeywords,
+    check_keywords,
+    pick,
+)
+from .planning import Plan, check_width, choose_for_stream
+from .preprocessing import Steps
+from .solvers.job import Problem
+from .summaries.statistics import Statistics
+
+
+def open(data: Any, **options: Unpack[ReadKeywords]) -> Source | Batches:
+    """Find the matrix in some data, reading no more than its description.
+
+    The result has `shape`, `sample_shape`, `feature_shape` and `feature_names`, holds no file
+    open, and goes wherever data goes.
+    """
+    check_keywords(options, ReadKeywords)
+    return open_data(data, Request(ReadOptions(**options), column_allowed=True))
+
+
+def fit(
+    data: Any, n_components: Components = "auto", **options: Unpack[AllKeywords]
+) -> StreamingPCA:
+    """The PCA of a file, array, Dask collection or iterable of batches, in bounded memory.
+
+    Takes the options of the model, of the reading and of the run; see `StreamingPCA`.
+    """
+    check_keywords(options, AllKeywords)
+    model = pick(options, ModelOptions)
+    rest: dict[str, Any] = {name: value for name, value in options.items() if name not in model}
+    return StreamingPCA(n_components, **model).fit(data, **rest)
+
+
+def _split(options: Any) -> tuple[ReadOptions, RunOptions]:
+    return ReadOptions(**pick(options, ReadOptions)), RunOptions(**pick(options, RunOptions))
+
+
+def plan(data: Any, n_components: Components = "auto", **options: Unpack[AllKeywords]) -> Plan:
+    """What `fit` would do with the same arguments: its solver and why, passes and memory. Makes no pass."""
+    check_keywords(options, AllKeywords)
+    model, (reading, run) = (
+        ModelOptions(n_components, **pick(options, ModelOptions)),
+        _split(options),
+    )
+    opened = open_data(data, Request(reading))
+    if isinstance(opened, Source):
+        return plan_of(pose(opened, model, reading, run))
+    machine = Machine.of(run, portable=False)
+    solver, reason, memory = choose_for_stream(
+        model, Features.of(opened.head, model.features, None).width, machine
+    )
+    return Plan(
+        "an iterable of batches",
+        opened.shape,
+        solver,
+        reason,
+        1,
+        memory,
+        machine.memory,
+        "this process",
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Stats:
+    """Arrays of shape (d,), over the values that are not missing; NaN for a feature that has none."""
+
+    mean: np.ndarray
+    var: np.ndarray
+    min: np.ndarray
+    max: np.ndarray
+    n_nonzero: np.ndarray
+    n_missing: np.ndarray
+    n_samples: int
+    feature_shape: tuple[int, ...]
+    feature_names: np.ndarray | None
+
+
+def stats(data: Any, **options: Unpack[StatsKeywords]) -> Stats:
+    """Each feature's mean, variance, range and counts after `preprocess`, in one pass."""
+    check_keywords(options, StatsKeywords)
+    model, (reading, run) = ModelOptions(**pick(options, ModelOptions)), _split(options)
+    opened = open_data(data, Request(reading, column_allowed=True))
+    first = opened.head if isinstance(opened, Batches) else opened
+    check_width(first.shape[1], Machine.of(run, portable=False))
+    features, total = Features.of(first, None, None), Statistics()
+    with Progress(run.progress, opened.shape[0]) as progress:
+        for source in opened if isinstance(opened, Batches) else [opened]:
+            scan = row_scan(
+                source,
+                Steps(model.preprocess, features.columns_in(source, None)),
+                reading,
+                run.sample_weight,
+            )
+            machine = Machine.of(run, source.portable)
+            budget = Problem(scan, features, model, machine).survey_budget(48)
+            total.merge(Runner(machine, progress).fold("stats", scan, Statistics, budget))
+    if not len(total.low):
+        raise DataError(f"{first.name} has no rows")
+    moments = total.variances.moments
+    spare = np.subtract(moments.weight, model.ddof)
+    return Stats(
+        np.where(np.greater(moments.weight, 0), moments.mean, np.nan),
+        np.maximum(total.variances.squares, 0) / np.where(spare > 0, spare, np.nan),
+        total.low, total.high, total.nonzero, total.missing, total.rows, first.feature_shape, features.names,
+    )  # fmt: skip

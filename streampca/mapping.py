@@ -1,0 +1,203 @@
+"""Passes that give one row of results for each sample: to memory, to a file, or as a Dask array."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from .execution.budgets import OVERHEAD, Demand, choose_budget
+from .execution.machine import Machine
+from .execution.progress import Progress
+from .execution.runner import Runner
+from .execution.scans import RowScan
+from .execution.tasks import Budget, Work, fold_span
+from .io.atomic import check_target, local_path
+from .io.lazy import LazySource
+from .io.opening import Batches
+from .io.source import Source, Span
+from .io.writers import CHUNK_BYTES, MemorySink, Parcels, Sink, check_suffix, file_sink
+from .kernels.blocks import Block
+from .kernels.dense import row_slices
+from .kernels.workspace import Workspace
+from .options import PathLike, RunOptions
+from .preprocessing import Steps
+from .sizes import ceil_div
+from .solvers.job import BLAS_PRODUCT, SWEEP
+
+
+@dataclass(frozen=True)
+class RowFunction:
+    """`function` gives `width` numbers for each row of a block that `steps_for` its source prepared.
+
+    A `flat` result has no second axis. `name` is the dataset's in an HDF5 output.
+    """
+
+    function: Callable[[Block, Workspace], np.ndarray]
+    width: int
+    steps_for: Callable[[Source], Steps]
+    name: str
+    basis_size: int
+    flat: bool = False
+
+    def shape(self, rows: int) -> tuple[int, ...]:
+        return (rows,) if self.flat else (rows, self.width)
+
+
+@dataclass(eq=False)
+class Emitter:
+    function: Any
+    sink: Any
+
+    def update(self, block: Block, space: Workspace) -> None:
+        self.sink.write(block.position, self.function(block, space))
+
+    def finish(self, space: Workspace) -> None:
+        self.function = None  # it need not travel back
+
+    def merge(self, other: Self) -> None:
+        self.sink.merge(other.sink)
+
+
+def _emitter(function: Any, sink: Sink) -> Emitter:
+    return Emitter(function, sink.fork())
+
+
+def output_dtype(source: Source) -> np.dtype:
+    return np.dtype(
+        np.float32 if source.dtype.kind == "f" and source.dtype.itemsize <= 4 else np.float64
+    )
+
+
+def _budget(rows: RowFunction, scan: RowScan, machine: Machine) -> Budget:
+    source = scan.source
+    values = source.stored_values or 10**6 * source.shape[1]
+    products = 2 * values * rows.basis_size / source.shape[1] * (4 if source.sparse else 1)
+    demand = Demand(
+        products * BLAS_PRODUCT + 2 * SWEEP * values, 2 * CHUNK_BYTES, CHUNK_BYTES, 16,
+        per_row=20 * rows.width + 64, shared=24 * rows.basis_size, rows=64,
+    )  # fmt: skip
+    return choose_budget(
+        scan, demand, machine, f"computing {rows.name} from {source.shape[1]:,} features"
+    )
+
+
+def _fill(
+    sink: Sink, rows: RowFunction, source: Source, run: RunOptions, progress: Progress
+) -> None:
+    scan = RowScan(source, rows.steps_for(source))
+    machine = Machine.of(run, source.portable)
+    runner, budget = Runner(machine, progress), _budget(rows, scan, machine)
+    if not source.shape[0]:
+        return
+    if not machine.client or sink.parallel:
+        sink.merge(
+            runner.fold(rows.name, scan, partial(_emitter, rows.function, sink), budget).sink
+        )
+        return
+    # One writer: the workers send their rows here, as many at a time as memory allows.
+    dtype = output_dtype(source)
+    room = max(CHUNK_BYTES, min(machine.memory - OVERHEAD, machine.worker_memory) // 6)
+    work = Work(scan, partial(_emitter, rows.function, Parcels(dtype)), budget)
+    for result, _ in runner.rounds(
+        work, source.extent[0], ceil_div(source.shape[0] * rows.width * dtype.itemsize, room)
+    ):
+        for position, values in result.fold.sink.held:
+            sink.write(position, values)
+
+
+def _in_memory(
+    rows: RowFunction, source: Source, run: RunOptions, progress: Progress
+) -> np.ndarray:
+    source = source.counted() if isinstance(source, LazySource) else source
+    out = np.empty((source.shape[0], rows.width), output_dtype(source))
+    _fill(MemorySink(out), rows, source, run, progress)
+    return (out if source.order is None else out[np.argsort(source.order)]).reshape(
+        rows.shape(len(out))
+    )
+
+
+def _lazy_chunk(work: Work, empty: np.ndarray, span: Span, chunk: Any) -> np.ndarray:
+    return np.concatenate(
+        [empty, *(values for _, values in fold_span(work, span, chunk).fold.sink.held)]
+    )
+
+
+def _lazily(rows: RowFunction, source: LazySource, run: RunOptions) -> Any:
+    scan, dtype = RowScan(source, rows.steps_for(source)), output_dtype(source)
+    budget = replace(_budget(rows, scan, Machine(2**62, 1)), threads=1)
+    work = Work(scan, partial(_emitter, rows.function, Parcels(dtype)), budget)
+    result = source.map(
+        partial(_lazy_chunk, work, np.empty((0, rows.width), dtype)), rows.width, dtype
+    )
+    return result[:, 0] if rows.flat else result
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file to stream results to, checked before any work is done."""
+
+    path: Path
+    suffix: str
+    overwrite: bool
+
+    @classmethod
+    def of(cls, out: PathLike | None, overwrite: bool, data: Source | Batches) -> "Output | None":
+        if out is None:
+            return None
+        path = local_path(out, "out")
+        output = cls(path, check_suffix(path, out), overwrite)
+        output.check(data.head if isinstance(data, Batches) else data)
+        return output
+
+    def check(self, source: Source) -> None:
+        check_target(self.path, self.overwrite, source.paths())
+
+    @contextmanager
+    def sink(self, rows: RowFunction, count: int, dtype: np.dtype) -> Iterator[Sink]:
+        with file_sink(self.path, self.suffix, rows.shape(count), dtype, rows.name) as sink:
+            yield sink
+
+
+def _spool(
+    rows: RowFunction, sources: Any, output: Output, run: RunOptions, progress: Progress
+) -> None:
+    """Results whose number or order is known only at the end wait in a nameless file."""
+    count, dtype = 0, np.dtype(np.float32)
+    output.path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=output.path.parent) as spool:
+        for source in sources:
+            output.check(source)
+            values = _in_memory(rows, source, run, progress)
+            spool.write(values.astype(np.float64).tobytes())
+            count, dtype = count + len(values), np.promote_types(dtype, values.dtype)
+        spool.seek(0)
+        with output.sink(rows, count, dtype) as sink:
+            for piece in row_slices(count, CHUNK_BYTES // (8 * rows.width)):
+                data = spool.read(8 * rows.width * (piece.stop - piece.start))
+                sink.write(piece.start, np.frombuffer(data).reshape(-1, rows.width))
+
+
+def map_rows(
+    rows: RowFunction, data: Source | Batches, run: RunOptions, output: Output | None
+) -> Any:
+    """The results, or the path that they were written to."""
+    if isinstance(data, LazySource) and output is None:
+        return _lazily(rows, data, run)
+    data = data.counted() if isinstance(data, LazySource) else data
+    with Progress(run.progress, data.shape[0]) as progress:
+        if output is None and isinstance(data, Batches):
+            return np.concatenate([_in_memory(rows, source, run, progress) for source in data])
+        if output is None:
+            assert isinstance(data, Source)
+            return _in_memory(rows, data, run, progress)
+        if isinstance(data, Batches) or data.order is not None:
+            _spool(rows, data if isinstance(data, Batches) else [data], output, run, progress)
+        else:
+            with output.sink(rows, data.shape[0], output_dtype(data)) as sink:
+                _fill(sink, rows, data, run, progress)
+    return output.path

@@ -40,6 +40,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The leaves, whose imports are slow, load when they are first named."""
-    if name in ("plot", "sklearn"):
+    if name in ("plot", "report", "sklearn"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: test demo bench
+
+test: $(VENV)/has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+demo: $(VENV)/has-core
+	$(BIN)/python examples/demo.py
+
+# For example: make bench WORKLOADS="tall gzip"
+bench: $(VENV)/has-peers
+	$(BIN)/python -m benchmarks $(WORKLOADS)
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+
+INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python
+
+$(VENV)/has-core: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/has-test: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --editable ".[test]"
+	touch $@
+
+$(VENV)/has-peers: pyproject.toml benchmarks/requirements.txt | $(BIN)/uv
+	$(INSTALL) --editable ".[all]" --requirement benchmarks/requirements.txt
+	touch $@

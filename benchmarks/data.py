@@ -1,0 +1,254 @@
+"""Generating a workload's data, and its float64 reference."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+RANK = 200
+NOISE = 0.1
+SUFFIXES = {
+    "zarr": ".zarr",
+    "hdf5": ".h5",
+    "npy": ".npy",
+    "memory": ".npy",
+    "h5ad": ".h5ad",
+    "files": "",
+}
+
+
+def planted_variances(workload):
+    return 100 * np.arange(1, min(RANK, workload.width) + 1) ** (-2 * workload.decay) + NOISE**2
+
+
+def dense_blocks(workload, rows):
+    """Random orthogonal directions of falling spread, with noise and a mean near 3."""
+    rng, width = np.random.default_rng(0), workload.width
+    spread = np.sqrt(planted_variances(workload) - NOISE**2)
+    directions = np.linalg.qr(rng.standard_normal((width, len(spread)), np.float32))[0].T * spread[
+        :, None
+    ].astype("f4")
+    mean = (3 + 0.1 * rng.standard_normal(width)).astype("f4")
+    for first in range(0, workload.rows, rows):
+        count = min(rows, workload.rows - first)
+        block = rng.standard_normal((count, width), np.float32)
+        block *= NOISE
+        block += rng.standard_normal((count, len(spread)), np.float32) @ directions
+        block += mean
+        if workload.dtype in ("uint8", "int16"):
+            block = np.clip(np.rint(20 * block + 60), 0, 255)
+        if workload.variant == "missing":
+            block[:, ::4] = np.nan
+        yield first, block.astype(workload.dtype, copy=False)
+
+
+def counts(workload):
+    """Cells of 64 types, each of which raises some genes."""
+    import scipy.sparse
+
+    rng, width = np.random.default_rng(0), workload.width
+    rates = rng.gamma(2, 1, (64, width)).astype("f4")
+    rates *= workload.density / rates.mean()
+    pieces, step = [], 10**7 // width
+    for first in range(0, workload.rows, step):
+        chosen = rates[rng.integers(64, size=min(step, workload.rows - first))]
+        piece = scipy.sparse.csr_matrix(rng.random(chosen.shape, np.float32) < chosen, dtype="f4")
+        piece.data += rng.poisson(1.0, piece.nnz)
+        pieces.append(piece)
+    return scipy.sparse.vstack(pieces, format="csr")
+
+
+def _zarr_array(workload, path, codec):
+    import zarr
+    from zarr.codecs import BloscCodec, GzipCodec
+
+    compressors = {
+        "none": None,
+        "blosc": BloscCodec(cname="lz4", shuffle="shuffle"),
+        "gzip": GzipCodec(level=1),
+    }
+    shards = (10 * workload.chunks[0], workload.width) if codec == "shards" else None
+    return zarr.create_array(
+        path, shape=(workload.rows, workload.width), dtype=workload.dtype, chunks=workload.chunks,
+        shards=shards, compressors=compressors.get(codec, "auto"),
+    )  # fmt: skip
+
+
+def _write(workload, path):
+    import h5py
+
+    kind, _, codec = workload.storage.partition(" ")
+    shape, step = (workload.rows, workload.width), max(1, 2**23 // workload.width)
+    if kind == "h5ad":
+        import anndata
+
+        matrix = counts(workload).asformat("csc" if codec == "csc" else "csr")
+        anndata.AnnData(matrix).write_h5ad(path, compression="gzip" if codec == "gzip" else None)
+    elif kind == "files":
+        path.mkdir()
+        for first, block in dense_blocks(workload, workload.chunks[0]):
+            with h5py.File(path / f"{first:09}.h5", "w") as file:
+                file["X"] = block
+    elif kind == "hdf5":
+        with h5py.File(path, "w") as file:
+            filters = {} if codec == "none" else {"compression": codec, "shuffle": True}
+            target = file.create_dataset(
+                "X", shape, workload.dtype, chunks=workload.chunks, **filters
+            )
+            for first, block in dense_blocks(workload, target.chunks[0] if target.chunks else step):
+                target[first : first + len(block)] = block
+    else:
+        if kind == "zarr":
+            target = _zarr_array(workload, path, codec)
+            unit = (target.shards or target.chunks)[0]
+            step = max(1, step // unit) * unit
+        else:
+            target = np.lib.format.open_memmap(
+                path, "w+", workload.dtype, shape, codec == "fortran"
+            )
+        for first, block in dense_blocks(workload, step):
+            target[first : first + len(block)] = block
+
+
+def path_of(workload, folder):
+    """The workload's data, generated if this is the first time."""
+    path = Path(folder) / (workload.data_name + SUFFIXES[workload.storage.split()[0]])
+    if not path.exists():
+        size = (
+            workload.rows
+            * workload.width
+            * (8 * workload.density or np.dtype(workload.dtype).itemsize)
+        )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if (free := shutil.disk_usage(path.parent).free) < 1.1 * size:
+            raise SystemExit(
+                f"{path} needs {1.1 * size / 1e9:.0f} GB of disk, and {free / 1e9:.0f} GB are free"
+            )
+        draft = path.with_name(f"draft{path.suffix}")
+        shutil.rmtree(draft, ignore_errors=True)
+        _write(workload, draft)
+        draft.rename(path)
+    return path
+
+
+def open_array(workload, path):
+    """The data as its own library opens it."""
+    kind = workload.storage.split()[0]
+    if kind == "zarr":
+        import zarr
+
+        return zarr.open_array(path, mode="r")
+    if kind == "hdf5":
+        import h5py
+
+        return h5py.File(path)["X"]
+    return np.load(path, mmap_mode=None if kind == "memory" else "r")
+
+
+def read_loop(workload, path, rows):
+    """Batches, as a user's own loop would read and prepare them."""
+    if workload.storage.startswith("files"):
+        import h5py
+
+        names, together = sorted(Path(path).iterdir()), max(1, rows // workload.chunks[0])
+        for first in range(0, len(names), together):
+            yield np.concatenate(
+                [h5py.File(name)["X"][:] for name in names[first : first + together]]
+            )
+        return
+    array = open_array(workload, path)
+    unit = (getattr(array, "shards", None) or getattr(array, "chunks", None) or [1])[0]
+    rows = max(1, rows // unit) * unit
+    for first in range(0, workload.rows, rows):
+        yield prepared(workload, array[first : first + rows], first)
+
+
+def weights(workload):
+    return 1.0 + np.arange(workload.rows) % 3
+
+
+def masks(workload):
+    return np.arange(workload.rows) % 5 > 0, np.arange(workload.width) % 4 > 0
+
+
+def chosen_genes(workload):
+    return np.arange(workload.width) % (workload.width // 2000) == 0
+
+
+def prepared(workload, block, first):
+    if workload.variant == "masks":
+        return block[(first + np.arange(len(block))) % 5 > 0][:, np.arange(workload.width) % 4 > 0]
+    if workload.variant == "missing":
+        return block[:, np.arange(workload.width) % 4 > 0]
+    return (
+        block / np.linalg.norm(block, axis=1, keepdims=True) if workload.variant == "l2" else block
+    )
+
+
+def targets(workload, path):
+    """Something to regress: a sum of features, and noise."""
+    saved = Path(f"{path}.y.npy")
+    if not saved.exists():
+        sums = np.concatenate(
+            [block[:, :10].sum(axis=1) for block in read_loop(workload, path, 20_000)]
+        )
+        np.save(saved, sums + np.random.default_rng(1).standard_normal(len(sums), np.float32))
+    return np.load(saved)
+
+
+def _float64_blocks(workload, path):
+    if not workload.density:
+        for block in read_loop(workload, path, 2**23 // workload.width):
+            yield block.astype(float)
+        return
+    import anndata
+
+    matrix = anndata.read_h5ad(path).X.tocsr().astype(float)
+    for first in range(0, workload.rows, 5000):
+        block = matrix[first : first + 5000]
+        if workload.variant == "pipeline":
+            yield np.log1p(
+                block[:, chosen_genes(workload)].toarray() * 1e4 / np.asarray(block.sum(axis=1))
+            )
+        else:
+            yield block.toarray()
+
+
+def _exact(workload, path):
+    if workload.rows < workload.width:
+        values = np.concatenate(list(_float64_blocks(workload, path)))
+        values -= values.mean(axis=0)
+        return np.linalg.eigvalsh(values @ values.T)[::-1] / (len(values) - 1)
+    total, sums, products, shift, done = 0, 0, 0, None, 0
+    extra = targets(workload, path) if workload.task == "regress" else None
+    for block in _float64_blocks(workload, path):
+        rows = slice(done, done := done + len(block))
+        block = block if extra is None else np.c_[block, extra[rows]]
+        shift = block.mean(axis=0) if shift is None else shift
+        roots = (
+            np.sqrt(weights(workload)[rows])
+            if workload.variant == "weights"
+            else np.ones(len(block))
+        )
+        block = (block - shift) * roots[:, None]
+        total, sums, products = (
+            total + roots @ roots,
+            sums + roots @ block,
+            products + block.T @ block,
+        )
+    covariance = (products - np.outer(sums, sums) / total) / (total - 1)
+    if extra is not None:
+        return np.linalg.solve(covariance[:-1, :-1], covariance[:-1, -1])[:10]
+    if workload.variant == "pipeline":
+        covariance /= np.sqrt(np.outer(np.diag(covariance), np.diag(covariance)))
+    return np.linalg.eigvalsh(covariance)[::-1]
+
+
+def reference(workload, path):
+    """The variances (for a regression, the leading coefficients), by plain NumPy in float64."""
+    saved = Path(
+        f"{path}.{workload.variant}{'regress' * (workload.task == 'regress')}.reference.npy"
+    )
+    if not saved.exists():
+        np.save(saved, _exact(workload, path))
+    return np.load(saved)

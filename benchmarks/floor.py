@@ -1,0 +1,90 @@
+"""The floor of a dense fit: decoding, the products and the eigensolve, each timed alone.
+
+The products run on one block that stays in cache, through BLAS and through our own kernel, and
+the faster counts.
+"""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numba import njit
+from threadpoolctl import threadpool_limits
+
+import streampca
+from streampca.execution.budgets import Demand, choose_budget
+from streampca.execution.machine import Machine, total_memory, usable_cores
+from streampca.execution.progress import Progress
+from streampca.execution.runner import Runner
+from streampca.execution.scans import RowScan
+from streampca.kernels import dense
+from streampca.kernels.eigen import leading_eigenpairs
+from streampca.kernels.tiled import _add_triangle
+from streampca.kernels.workspace import Workspace, aligned, has_wide_vectors
+
+from . import data
+
+
+class Discard:
+    def update(self, *_):
+        pass
+
+    finish = merge = update
+
+
+@njit(nogil=True, cache=True)
+def _repeat_tiles(out, packed, depth, repeats):
+    for _ in range(repeats):
+        _add_triangle(out, packed, depth, 0, 1)
+
+
+def _best(call):
+    def once():
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    return min(once() for _ in range(3))
+
+
+def _decoding(source):
+    scan, machine = RowScan(source), Machine(total_memory() // 4, usable_cores())
+    budget = choose_budget(scan, Demand(seconds=10), machine, "decoding")
+    return _best(lambda: Runner(machine, Progress(False, None)).fold("", scan, Discard, budget))
+
+
+def _products(rows, width, dtype):
+    cores, depth = usable_cores(), dense.SLAB_ROWS
+    repeats = max(1, int(1e10 / (depth * max(width, 32) ** 2)))
+    block = np.random.default_rng(0).random((16 * depth, width)).astype(dtype)
+
+    def blas(_):
+        for _ in range(-(-repeats // 16)):
+            block.T @ block
+
+    def tiles(_):
+        lanes = 64 // block.itemsize
+        packed = Workspace().buffer("packed", (-(-width // lanes), depth + 1, lanes), dtype)
+        packed.fill(1)
+        _repeat_tiles(aligned((width, width)), packed, depth, repeats)
+
+    with threadpool_limits(1), ThreadPoolExecutor(cores) as pool:
+        routes = [(blas, -(-repeats // 16) * 16)] + [(tiles, repeats)] * has_wide_vectors()
+        per_slab = min(
+            _best(lambda: list(pool.map(route, range(cores)))) / slabs for route, slabs in routes
+        )  # noqa: B023
+    return per_slab * rows / depth / cores
+
+
+def floor(workload, path, precision):
+    source = streampca.open(f"{path}/*.h5" if workload.storage.startswith("files") else path)
+    rows = np.nan_to_num(
+        next(data.read_loop(workload, path, 2 * workload.width))[: 2 * workload.width]
+    ).astype(float)
+    matrix = np.atleast_2d(np.cov(rows.T))
+    used = data.masks(workload)[0].sum() if workload.variant == "masks" else workload.rows
+    return {
+        "decoding": 0.0 if workload.storage == "memory" else _decoding(source),
+        "products": _products(used, len(matrix), precision),
+        "eigensolve": _best(lambda: leading_eigenpairs(matrix.copy(), workload.k or len(matrix))),
+    }

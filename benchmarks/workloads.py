@@ -1,0 +1,122 @@
+"""What is measured: the named workloads with their targets, and a sweep of other shapes."""
+
+from dataclasses import dataclass, field, replace
+
+STREAMING_PEERS = ("sklearnex", "scanpy", "scikit-learn", "dask-ml")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`storage` is "<format> <codec>". `chunks` of None lets the format choose."""
+
+    rows: int
+    width: int
+    storage: str = "zarr zstd"
+    chunks: tuple | None = None
+    k: int | None = 20
+    dtype: str = "float32"
+    task: str = "fit"
+    decay: float = 0.7
+    density: float = 0.0
+    batch: int = 0
+    variant: str = ""  # what is switched on; see `data.prepared`
+    options: dict = field(default_factory=dict)
+    peers: tuple = STREAMING_PEERS[:2]
+    target: float = 2
+
+    @property
+    def data_name(self):
+        """Workloads with the same name share their files."""
+        chunks = "x".join(map(str, self.chunks or ()))
+        gaps = "land" * (self.variant == "missing")
+        parts = (
+            self.rows,
+            self.width,
+            self.dtype,
+            self.decay,
+            self.density,
+            self.storage,
+            chunks,
+            gaps,
+        )
+        return "-".join(str(part) for part in parts if part).replace(" ", "-")
+
+
+TALL = Workload(2_000_000, 256, chunks=(20_000, 256), peers=STREAMING_PEERS)
+CELLS = Workload(300_000, 2000, "h5ad none", k=50, density=0.075, peers=("scanpy",), target=3.5)
+GENES = replace(CELLS, rows=100_000, width=30_000, density=0.04)
+STREAM = Workload(
+    100_000, 512, "memory", task="stream", batch=1000, peers=("sklearnex", "scikit-learn")
+)
+WIDE = Workload(10_000, 40_000, chunks=(250, 40_000), decay=0.5, peers=("svd_compressed",))
+
+NAMED = {
+    "tall": TALL,
+    "gzip": Workload(1_000_000, 128, "hdf5 gzip", target=3),
+    "embeddings": Workload(500_000, 768, "hdf5 none"),
+    "transform": replace(TALL, task="transform", peers=("dask",)),
+    "stream": replace(STREAM, target=2.5),
+    "trickle": replace(STREAM, rows=64_000, width=128, batch=32, target=10),
+    "wide-stream": replace(
+        STREAM, rows=5000, width=20_000, batch=250, peers=("scikit-learn",), target=10
+    ),
+    "wide": replace(WIDE, options={"memory": "512MB"}),
+    "cells": CELLS,
+    "cells-pipeline": replace(GENES, variant="pipeline", peers=("scanpy",), target=3),
+    "cluster": replace(TALL, task="cluster", peers=("scanpy", "dask-ml")),
+    "tall-all": replace(TALL, k=None, peers=("sklearnex",)),
+}
+
+BASE = Workload(500_000, 256, chunks=(20_000, 256), peers=("sklearnex",))
+SMALL = replace(BASE, rows=1000, width=20, chunks=(1000, 20), k=5)
+
+
+def _width(width, rows, **changes):
+    return replace(
+        BASE, rows=rows, width=width, chunks=(max(500, 2**22 // width), width), **changes
+    )
+
+
+SWEEP = {
+    "d=3": _width(3, 30_000_000, k=2, peers=STREAMING_PEERS[:2]),
+    "d=32": _width(32, 4_000_000),
+    "d=256": BASE,
+    "d=2048": _width(2048, 60_000),
+    "d=4096": _width(4096, 30_000),
+    "d=8192": _width(8192, 16_000, peers=("sklearnex", "svd_compressed")),
+    "k=2": replace(BASE, k=2),
+    "k=50": replace(BASE, k=50),
+    "k=all": replace(BASE, k=None),
+    "d=2048 k=all": _width(2048, 60_000, k=None),
+    **{dtype: replace(BASE, dtype=dtype) for dtype in ("uint8", "int16", "float16", "float64")},
+    "one-row chunks": replace(BASE, rows=20_000, chunks=(1, 256)),
+    "one-column chunks": replace(BASE, chunks=(500_000, 1)),
+    "square chunks": replace(BASE, chunks=(128, 128)),
+    "500MB chunks": replace(BASE, rows=1_000_000, chunks=(500_000, 256)),
+    "shards": replace(BASE, storage="zarr shards", chunks=(2000, 256)),
+    "blosc": replace(BASE, storage="zarr blosc"),
+    "zarr gzip": replace(BASE, storage="zarr gzip"),
+    "no codec": replace(BASE, storage="zarr none"),
+    "lzf": replace(BASE, storage="hdf5 lzf", chunks=None),
+    "feature-major": replace(BASE, storage="npy fortran", chunks=None),
+    "2000 files": replace(BASE, storage="files none", chunks=(250, 256)),
+    "csc": replace(CELLS, rows=100_000, storage="h5ad csc", target=2),
+    "h5ad gzip": replace(CELLS, rows=100_000, storage="h5ad gzip", target=2),
+    **{
+        variant: replace(BASE, variant=variant)
+        for variant in ("weights", "masks", "missing", "l2", "cold")
+    },
+    "in memory": replace(BASE, storage="memory", peers=("sklearn PCA",), target=1),
+    "in memory, small": replace(SMALL, storage="memory", peers=("sklearn PCA",), target=1),
+    "small file": replace(SMALL, peers=("sklearnex", "scikit-learn")),
+    "scores": replace(BASE, task="scores", peers=("dask",)),
+    "scores, small": replace(
+        SMALL, storage="memory", task="scores", peers=("sklearn PCA",), target=1
+    ),
+    "inverse": replace(BASE, storage="memory", task="inverse", peers=("sklearn PCA",), target=1),
+    "regress": replace(BASE, task="regress", peers=("sklearnex",)),
+    "sklearn class": replace(STREAM, task="estimator"),
+    "command line": replace(BASE, task="command"),
+}
+
+WORKLOADS = NAMED | SWEEP

@@ -1,0 +1,82 @@
+"""The compiled kernels check no bounds, so they are held to NumPy on every ragged shape."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given
+from hypothesis import strategies as st
+
+from streampca.kernels import blocks, dense, sparse
+from streampca.kernels.eigen import leading_eigenpairs
+from streampca.kernels.workspace import Workspace
+
+shapes = st.tuples(st.integers(1, 600), st.integers(1, 300))
+
+
+@pytest.fixture(autouse=True)
+def eager_threads(monkeypatch):
+    for module in (dense, sparse):
+        monkeypatch.setattr(module, "THREAD_WORK", 1)
+
+
+def problem(shape, form, weighted):
+    rng = np.random.default_rng(shape)
+    values = rng.standard_normal(shape).astype(np.float32)
+    if form == "sparse":
+        values *= rng.random(shape) < 0.05
+        values[:, 0] += 100
+    weights = rng.random(shape[0]) + 0.1 if weighted else np.ones(shape[0])
+    centred = (values - np.average(values.astype(float), 0, weights)) * np.sqrt(weights)[:, None]
+    data = {"rows": np.asarray, "columns": np.asfortranarray, "sparse": scipy.sparse.csr_array}[
+        form
+    ](values)
+    return data, weights if weighted else None, values[0].astype(float), centred.T @ centred
+
+
+forms = st.sampled_from(["rows", "columns", "sparse"])
+
+
+@given(shapes, forms, st.booleans(), st.integers(1, 3))
+def test_scatter(shape, form, weighted, threads):
+    data, weights, shift, expected = problem(shape, form, weighted)
+    out = np.zeros_like(expected)
+    groups = blocks.add_scatter(out, data, weights, shift, None, Workspace(threads, compiled=True))
+    between = groups.means - np.average(groups.means, 0, groups.weights)
+    out += (between.T * groups.weights) @ between
+    np.testing.assert_allclose(np.triu(out), np.triu(expected), atol=1e-9)
+
+
+@given(shapes, forms, st.booleans(), st.integers(1, 3), st.integers(1, 70), st.sampled_from("fd"))
+def test_product(shape, form, weighted, threads, count, dtype):
+    data, weights, shift, scatter = problem(shape, form, weighted)
+    basis = np.random.default_rng(count).standard_normal((shape[1], count))
+    out, sums = np.zeros(basis.shape), np.zeros(shape[1])
+    blocks.add_product(
+        out,
+        sums,
+        data,
+        weights,
+        shift,
+        dense.padded(basis, dtype),
+        Workspace(threads, compiled=True),
+    )
+    np.testing.assert_allclose(out, scatter @ basis, atol=1e-2 if dtype == "f" else 1e-9)
+    np.testing.assert_allclose(sums, np.diag(scatter), rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        1 / np.arange(1, 701) ** 1.4,
+        np.linspace(2, 1, 700),
+        np.repeat([3.0, 0], [5, 695]),
+        np.repeat([3.0, 1], [45, 655]),
+    ],
+    ids=["falling", "flat", "low rank", "repeated more often than a block is wide"],
+)
+def test_leading_eigenpairs(values):
+    vectors = np.linalg.qr(np.random.default_rng(0).standard_normal((700, 700)))[0]
+    matrix = (vectors * values) @ vectors.T
+    found, rows = (part[:50] for part in leading_eigenpairs(matrix.copy(), 50))
+    np.testing.assert_allclose(found, values[:50], atol=1e-12)
+    np.testing.assert_allclose(rows @ matrix, found[:, None] * rows, atol=1e-8)

@@ -1,6 +1,7 @@
 """The options that refer to features, resolved against a data set's own."""
 
 import math
+from collections.abc import Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,49 +9,64 @@ from typing import Any
 import numpy as np
 
 from .errors import DataError, OptionError, listing
-from .io.labels import Labels, first_difference
-from .io.objects import is_a
+from .io.arrays import plain_array
+from .io.labels import Coordinate, Labels, first_difference
+from .io.nodes import as_text
+from .io.objects import coordinates_of, is_a
 from .io.source import Source, selection
 
 Array = np.ndarray
 
 
+def _plain(value: Any) -> Array:
+    """As a NumPy array. A gap is False in a mask, and NaN among numbers."""
+    if is_a(value, "pandas", "Series") and value.dtype.kind == "b":
+        return value.to_numpy(bool, na_value=False)
+    if is_a(value, "numpy.ma", "MaskedArray") and value.dtype == bool:
+        return value.filled(False)
+    return plain_array(list(value) if isinstance(value, Set) else value)
+
+
+def _by_name(value: Any, labels: Labels, option: str) -> Array:
+    """A DataArray's values with the features' axes, given that its coordinates are theirs."""
+    if not set(value.dims) <= set(labels.dims):
+        raise OptionError(
+            f"{option} has the axes {value.dims}, but the features have {labels.dims}"
+        )
+    for given in coordinates_of(value):
+        own = labels.coordinate(given.name)
+        if own and first_difference(own.values, given.loaded(labels.dims).values) is not None:
+            raise OptionError(
+                f"{option} has other {given.name!r} coordinates than the data, or another order; "
+                "align it with its sel or reindex_like"
+            )
+    absent = [dim for dim in labels.dims if dim not in value.dims]
+    return value.expand_dims(absent).transpose(*labels.dims).values
+
+
+def _own_names(value: Any) -> Array | None:
+    """The text that labels a Series, or a DataArray of one axis."""
+    if is_a(value, "pandas", "Series"):
+        return Labels(value.shape, ("",), (Coordinate("", ("",), value.index),)).names
+    if is_a(value, "xarray", "DataArray"):
+        return Labels(value.shape, value.dims, tuple(coordinates_of(value))).names
+    return None
+
+
 def _broadcast(value: Any, labels: Labels, option: str) -> Array:
     """One value for each feature, from an array over all or some of the feature axes."""
-    if (
-        is_a(value, "pandas", "Series")
-        and labels.names is not None
-        and set(labels.names) <= set(value.index)
-    ):
-        value = value if list(value.index) == list(labels.names) else value.loc[labels.names]
-    if is_a(value, "xarray", "DataArray"):
-        if not set(value.dims) <= set(labels.dims):
-            raise OptionError(
-                f"{option} has the axes {value.dims}, but the features have {labels.dims}"
-            )
-        for dim in value.dims:
-            own = labels.coordinate(dim)
-            if (
-                own
-                and dim in value.coords
-                and first_difference(own.values, value[dim].values) is not None
-            ):
-                raise OptionError(
-                    f"{option} has other {dim!r} coordinates than the data, or another order"
-                )
-        value = value.expand_dims([dim for dim in labels.dims if dim not in value.dims]).transpose(
-            *labels.dims
-        )
-    values = np.asarray(value)
-    width = math.prod(labels.shape)
+    values, width = _plain(value), math.prod(labels.shape)
+    if (given := _own_names(value)) is not None and (names := labels.names) is not None:
+        return values if np.array_equal(given, names) else values[positions(given, names, option)]
+    if is_a(value, "xarray", "DataArray") and labels.has_named_axes:
+        values = _by_name(value, labels, option)
     if values.shape == (width,):
         return values
-    if values.ndim != len(labels.shape) or any(
-        n not in (1, m) for n, m in zip(values.shape, labels.shape, strict=True)
-    ):
+    sizes = zip(values.shape, labels.shape, strict=False)
+    if values.ndim != len(labels.shape) or any(size not in (1, full) for size, full in sizes):
         raise OptionError(
-            f"{option} has shape {values.shape}; it needs ({width},), or as many axes as the features' "
-            f"{labels.shape}, each of that length or 1"
+            f"{option} has shape {values.shape}; it needs ({width},), or as many axes as the "
+            f"features' {labels.shape}, each of that length or 1"
         )
     return np.broadcast_to(values, labels.shape).ravel()
 
@@ -72,17 +88,21 @@ def positions(names: Array, wanted: Array, where: str) -> Array:
 
 
 def _chosen(choice: Any, source: Source, labels: Labels) -> Array:
-    values = np.asarray(choice if not isinstance(choice, set) else list(choice))
+    values = _plain(choice)
     if isinstance(choice, str | slice):
         chosen = np.asarray(selection(choice, [source.features], "features"))
     elif values.dtype == bool:
         chosen = np.flatnonzero(_broadcast(choice, labels, "features"))
-    elif values.dtype.kind in "UOT":
+    elif values.dtype.kind in "SUOT":
         if labels.names is None:
             raise OptionError(f"features gives names, but {source.name} does not name its features")
-        chosen = positions(labels.names, values, source.name)
+        chosen = positions(labels.names, as_text(values).ravel(), source.name)
+    elif values.size == source.shape[1] > 2 and np.isin(values, (0, 1)).all():
+        raise OptionError(
+            "features holds only 0 and 1, which would be indices; for a mask, use .astype(bool)"
+        )
     else:
-        chosen = np.asarray(selection(choice, [labels], "features"))
+        chosen = np.asarray(selection(values, [labels], "features"))
     if not len(chosen):
         raise OptionError("features selects nothing")
     return np.unique(chosen)
@@ -106,8 +126,8 @@ class Features:
             values = features.narrow(_broadcast(factor, features.labels, "feature_factor"))
             if values.dtype.kind not in "biuf" or not np.isfinite(values).all():
                 raise OptionError(
-                    "feature_factor must be finite numbers. For √cos(latitude), clip the cosine at 0: "
-                    "rounding makes it negative at the poles"
+                    "feature_factor must be finite numbers. For √cos(latitude), clip the cosine "
+                    "at 0: rounding makes it negative at the poles"
                 )
             features.factor = values.astype(np.float64)
         return features
@@ -135,20 +155,20 @@ class Features:
         return out
 
     def columns_in(self, source: Source, needed: Array | None) -> Array | None:
-        """Where the `needed` features (None for all) are in other data: by name, if both have names."""
-        theirs = source.features.loaded() if source.features.coords else source.features
+        """Where the `needed` features (None for all) are in other data, by name if possible."""
+        theirs = source.features.loaded()
         if self.names is not None and (names := theirs.names) is not None:
-            if not np.array_equal(names, self.names):
-                return positions(
-                    names, self.names if needed is None else self.names[needed], source.name
-                )
-        elif source.shape[1] != self.total:
+            if np.array_equal(names, self.names):
+                return needed
+            wanted = self.names if needed is None else self.names[needed]
+            return positions(names, wanted, source.name)
+        if source.shape[1] != self.total:
             raise DataError(
                 f"{source.name} has {source.shape[1]} features, but the model has {self.total}"
             )
-        elif len(theirs.shape) == len(self.labels.shape) and (
-            difference := self.labels.difference(theirs)
-        ):
+        # Flattened features may stand for a grid, and a grid for them.
+        comparable = len(theirs.shape) == len(self.labels.shape)
+        if comparable and (difference := self.labels.difference(theirs)):
             raise DataError(
                 f"the features of the model and of {source.name} differ: they have {difference}"
             )

@@ -1,19 +1,21 @@
 """Results with their labels: as xarray DataArrays, and in AnnData's slots."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .errors import DataError, MissingExtraError
 from .features import Features, positions
-from .io.labels import Labels
+from .io.labels import Coordinate, Labels
 from .io.opening import Batches, Request, open_source
 from .io.source import Source
 from .model import Model
 from .options import ModelOptions, ReadOptions
 
 COMPONENT = "component"
+SAMPLE = "sample"
 
 
 def _xarray() -> Any:
@@ -28,72 +30,81 @@ def component_labels(count: int) -> Labels:
     return Labels((count,), (COMPONENT,))
 
 
-def _coordinates(labels: Labels) -> Any:
-    """A dataset of coordinates alone, with CF times decoded by each file's own units."""
+def _variable(coordinate: Coordinate) -> Any:
+    """With CF times decoded, by the units of the file that they came from."""
     xarray = _xarray()
-    variables = {c.name: (c.dims, c.load(), dict(c.attrs)) for c in labels.coords}
-    for dim, size in zip(labels.dims, labels.shape, strict=True):
-        variables[f"__size_of_{dim}"] = ((dim,), np.zeros(size, bool), {})
-    plain = xarray.Dataset(coords=variables)
+    variable = xarray.Variable(coordinate.dims, coordinate.load(), dict(coordinate.attrs))
     try:
-        return xarray.decode_cf(plain, decode_timedelta=False).load()
+        return xarray.coders.CFDatetimeCoder().decode(variable).load()
     except ValueError:  # units such as "months since", which have no dates
-        return plain
+        return variable
 
 
-def _array(values: Any, dims: tuple[str, ...], coordinates: Any, name: str) -> Any:
-    coords = {
-        key: c.variable for key, c in coordinates.coords.items() if not key.startswith("__size_of_")
-    }
-    coords[COMPONENT] = np.arange(values.shape[dims.index(COMPONENT)])
-    return _xarray().DataArray(values, coords, dims, name)
+def _variables(labels: Labels) -> dict[str, Any]:
+    return {coordinate.name: _variable(coordinate) for coordinate in labels.coords}
+
+
+def _array(values: Any, dims: Sequence[str], coords: dict[str, Any], axis: int, name: str) -> Any:
+    """`values` has the axes `dims` and, at `axis`, that of the components."""
+    dim = "pc" if COMPONENT in (*dims, *coords) else COMPONENT
+    coords = {**coords, dim: np.arange(values.shape[axis])}
+    return _xarray().DataArray(values, coords, (*dims[:axis], dim, *dims[axis:]), name)
 
 
 def components(model: Model, features: Features) -> Any:
     """Unused features, such as land, are NaN, so that maps show them as blank."""
-    values = np.where(model.feature_mask, model.components, np.nan).reshape(
-        -1, *features.labels.shape
-    )
-    return _array(
-        values, (COMPONENT, *features.labels.dims), _coordinates(features.labels), "components"
-    )
+    labels = features.labels
+    values = np.where(model.feature_mask, model.components, np.nan).reshape(-1, *labels.shape)
+    return _array(values, labels.dims, _variables(labels), 0, "components")
+
+
+def _on_one_grid(parts: Sequence[Labels]) -> bool:
+    """Whether stacked parts differ only along their first axis."""
+    rest = [part.part(range(1, len(part.dims))).loaded() for part in parts]
+    same_axes = all(part.dims == parts[0].dims for part in parts)
+    return same_axes and not any(map(rest[0].difference, rest[1:]))
+
+
+def _flattened(labels: Labels, dim: str) -> dict[str, Any]:
+    """Each coordinate with a value for every sample."""
+    sizes = dict(zip(labels.dims, labels.shape, strict=True))
+    return {
+        name: _xarray().Variable(dim, variable.set_dims(sizes).values.ravel(), variable.attrs)
+        for name, variable in _variables(labels).items()
+    }
+
+
+def _joined(parts: Sequence[dict[str, Any]], dim: str) -> dict[str, Any]:
+    """The coordinates that all parts have, end to end."""
+    concat = _xarray().Variable.concat
+    return {
+        name: concat([part[name] for part in parts], dim) if dim in first.dims else first
+        for name, first in parts[0].items()
+        if all(name in part and part[name].dtype.kind in _alike(first) for part in parts)
+    }
+
+
+def _alike(variable: Any) -> str:
+    return "iuf" if variable.dtype.kind in "iuf" else variable.dtype.kind
 
 
 def scores(values: Any, data: Source | Batches) -> Any:
-    xarray = _xarray()
-    if isinstance(data, Batches) or not data.sample_labels[0].dims:
-        return _array(values, ("sample", COMPONENT), xarray.Dataset(), "scores")
-    if data.stored_rows is None:
-        values.compute_chunk_sizes()
-        return _array(
-            values, (data.sample_labels[0].dims[0], COMPONENT), xarray.Dataset(), "scores"
-        )
-    dims, pieces = (
-        data.sample_labels[0].dims,
-        [_coordinates(labels) for labels in data.sample_labels],
-    )
-    if len({(labels.dims, labels.shape[1:]) for labels in data.sample_labels}) > 1:
-        return _array(values, ("sample", COMPONENT), xarray.Dataset(), "scores")
-    shared = set.intersection(*(set(piece.coords) for piece in pieces))
-    pieces = [piece.drop_vars(set(piece.coords) - shared) for piece in pieces]
-    whole = (
-        xarray.concat(pieces, dims[0], coords="minimal", compat="override", join="override")
-        if len(pieces) > 1
-        else pieces[0]
-    )
-    if data.chosen is None:
-        return _array(
-            values.reshape(*data.sample_shape, -1) if len(dims) > 1 else values,
-            (*dims, COMPONENT),
-            whole,
-            "scores",
-        )
-    dim = dims[0] if len(dims) == 1 else "sample"
-    places = np.unravel_index(data.rows_in_order(), [whole.sizes[name] for name in dims])
-    picked = whole.isel(
-        {name: xarray.Variable(dim, place) for name, place in zip(dims, places, strict=True)}
-    )
-    return _array(values, (dim, COMPONENT), picked, "scores")
+    """On the input's sample axes, or along one axis where the samples no longer fill a grid."""
+    if isinstance(data, Batches) or not all(part.dims for part in data.sample_labels):
+        return _array(values, [SAMPLE], {}, 1, "scores")
+    parts, dims = data.sample_labels, data.sample_labels[0].dims
+    dim = dims[0] if len(dims) == 1 else SAMPLE
+    if data.stored_rows is None:  # xarray needs the length
+        return _array(values.compute_chunk_sizes(), [dim], {}, 1, "scores")
+    if len(dims) > 1 and data.chosen is None and _on_one_grid(parts):
+        values = values.reshape(*data.sample_shape, values.shape[1])
+        coords = _joined([_variables(part) for part in parts], dims[0])
+        return _array(values, dims, coords, len(dims), "scores")
+    coords = _joined([_flattened(part, dim) for part in parts], dim)
+    if data.chosen is not None:
+        rows = data.rows_in_order()
+        coords = {name: variable[rows] for name, variable in coords.items()}
+    return _array(values, [dim], coords, 1, "scores")
 
 
 def fill_anndata(

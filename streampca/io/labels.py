@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Array
+from ..kernels.dense import row_slices
+from .arrays import Array, Session
 from .nodes import as_text
 
 NETCDF_DEFAULT_FILL = 9.969209968386869e36
@@ -31,22 +32,21 @@ class Packing:
             return values.tolist() if values.dtype.kind in "iuf" else []
 
         marks = numbers("_FillValue") + numbers("missing_value")
-        if netcdf and dtype.kind == "f" and dtype.itemsize >= 4 and not numbers("_FillValue"):
-            marks.append(NETCDF_DEFAULT_FILL)
         stored = dtype
-        flag = "".join(as_text(np.ravel(attr("_Unsigned") or ""))).lower()
-        if dtype.kind != "f":
-            bits = 8 * dtype.itemsize
-            marks = [
-                int(m) % 2**bits for m in marks if -(2 ** (bits - 1)) <= m < 2**bits and m == int(m)
-            ]
-            marks = np.array(marks, np.uint64).tolist()
+        if dtype.kind == "f":
+            if netcdf and dtype.itemsize >= 4 and not numbers("_FillValue"):
+                marks.append(NETCDF_DEFAULT_FILL)
+            with np.errstate(over="ignore"):
+                masked = np.array(marks, dtype)
+            masked = masked[~np.isnan(masked)]
+        else:
+            flag = "".join(as_text(np.ravel(attr("_Unsigned")))).lower()
             kind = {"true": "u", "false": "i"}.get(flag, dtype.kind)
             stored = np.dtype(f"{dtype.str[0]}{kind}{dtype.itemsize}")
-        with np.errstate(over="ignore"):
-            masked = np.array(
-                [m for m in marks if m == m], float if dtype.kind == "f" else np.uint64
-            ).astype(stored)
+            # Writers give a mark as signed or as unsigned, so only its bits count.
+            size = 256**dtype.itemsize
+            bits = [int(m) % size for m in marks if -size // 2 <= m < size and m == int(m)]
+            masked = np.array(bits, np.uint64).astype(stored)
         scale, offset = [*numbers("scale_factor"), 1.0][0], [*numbers("add_offset"), 0.0][0]
         packing = cls(stored, np.unique(masked), float(scale), float(offset))
         return packing if len(masked) or packing.scales or stored != dtype else None
@@ -79,26 +79,52 @@ class Coordinate:
 
     name: str
     dims: tuple[str, ...]
-    values: Any  # an ndarray, or a stored Array
+    values: Any  # a stored Array, or anything that NumPy converts
     attrs: dict[str, str] = field(default_factory=dict)
     member: str | None = None  # the field of a compound array
-    categories: Any = None  # a stored Array that `values` index
+    categories: Array | None = None  # what `values` index
     packing: Packing | None = None
+    unknown: Array | None = None  # where a nullable flag has no value
 
     def load(self) -> np.ndarray:
-        values = (
-            self.values.read_all() if isinstance(self.values, Array) else np.asarray(self.values)
-        )
-        values = values[self.member] if self.member else values
-        values = self.categories.read_all()[values] if self.categories else values
-        values = self.packing.decode(values) if self.packing else values
-        textual = values.dtype.kind in "SUT" or (
-            values.dtype == object and isinstance(next(values.flat, None), bytes)
-        )
-        return as_text(values) if textual else values
+        if self.member:
+            values = _read_member(self.values, self.member)
+        elif isinstance(self.values, Array):
+            values = self.values.read_all()
+        else:
+            values = np.asarray(self.values)
+        if self.categories:
+            values = self.categories.read_all()[values]
+        if self.packing:
+            values = self.packing.decode(values)
+        if self.unknown:
+            values = values & ~self.unknown.read_all()
+        if values.ndim > len(self.dims):  # NetCDF spells text along a further axis
+            values = np.ascontiguousarray(values).view(f"S{values.shape[-1]}")[..., 0]
+        if values.dtype.kind in "SUT" or isinstance(next(iter(values.flat), None), bytes):
+            return as_text(values)
+        return values.astype(values.dtype.newbyteorder("="), copy=False)
 
-    def loaded(self) -> "Coordinate":
-        return Coordinate(self.name, self.dims, self.load(), self.attrs)
+    def loaded(self, order: Sequence[str]) -> "Coordinate":
+        """In memory, as numbers, dates or text, and with its axes in the given order."""
+        dims = tuple(dim for dim in order if dim in self.dims)
+        values = self.load().transpose([self.dims.index(dim) for dim in dims])
+        values = as_text(values) if values.dtype == object else values
+        return Coordinate(self.name, dims, values, self.attrs)
+
+
+def _read_member(table: Array, member: str) -> np.ndarray:
+    """A piece at a time, since the other fields may be the whole data set."""
+    values = np.empty(table.shape, table.dtype[member])
+    with Session() as session:
+        for rows in row_slices(len(values), max(1, 2**23 // table.dtype.itemsize)):
+            values[rows] = table.read((rows,), session)[member]
+    return values
+
+
+def numbered(axis: int) -> str:
+    """The name of an axis that the data leaves unnamed, as xarray gives it."""
+    return f"dim_{axis}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,22 +146,22 @@ class Labels:
 
     def loaded(self) -> "Labels":
         """With the coordinates in memory, and no tie to the file."""
-        return replace(self, coords=tuple(c.loaded() for c in self.coords), flags=())
+        return replace(self, coords=tuple(c.loaded(self.dims) for c in self.coords), flags=())
 
     def coordinate(self, name: str) -> Coordinate | None:
         return next((c for c in self.coords if c.name == name), None)
 
     @property
+    def has_named_axes(self) -> bool:
+        return not all(dim.startswith("dim_") for dim in self.dims)
+
+    @property
     def names(self) -> np.ndarray | None:
         """The text that labels a single axis."""
-        index = self.coordinate(self.dims[0]) if len(self.dims) == 1 else None
-        values = index.load() if index else None
-        named = (
-            values is not None
-            and values.dtype == object
-            and all(isinstance(v, str) for v in values)
-        )
-        return values if named else None
+        if len(self.dims) != 1 or not (index := self.coordinate(self.dims[0])):
+            return None
+        values = index.load()
+        return values if all(isinstance(value, str) for value in values) else None
 
     def difference(self, other: "Labels") -> str | None:
         """How two sets of loaded features are known to differ, if they do."""
@@ -147,18 +173,28 @@ class Labels:
         for mine in self.coords:
             theirs = other.coordinate(renamed.get(mine.name, mine.name))
             if theirs and (at := first_difference(mine.values, theirs.values)) is not None:
-                values = (np.ravel(c.values)[at : at + 1].tolist()[0] for c in (mine, theirs))
-                return "{!r} and {!r} at position {} of {!r}".format(*values, at, mine.name)
+                a, b = (str(c.values.flat[at]) for c in (mine, theirs))
+                return f"{a!r} and {b!r} at position {at} of {mine.name!r}"
         return None
+
+
+def _family(values: np.ndarray) -> str:
+    return "number" if values.dtype.kind in "biuf" else values.dtype.kind
+
+
+def _fits_float32(values: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(values.astype(np.float32), values, equal_nan=True)
 
 
 def first_difference(a: np.ndarray, b: np.ndarray) -> int | None:
-    """Where two coordinates differ by more than float32 rounding. Text and numbers do not compare."""
-    if a.shape != b.shape or (a.dtype == object) != (b.dtype == object):
+    """Where two coordinates differ by more than rounding. Unlike kinds of label do not compare."""
+    if a.shape != b.shape or _family(a) != _family(b):
         return None
-    if "f" in (a.dtype.kind, b.dtype.kind) and {a.dtype.kind, b.dtype.kind} <= set("iuf"):
-        single = min(a.dtype.itemsize, b.dtype.itemsize) <= 4
-        same = np.isclose(a, b, rtol=3e-7 if single else 1e-12, atol=1e-10, equal_nan=True)
+    if "f" in (a.dtype.kind, b.dtype.kind):
+        # One grid is often stored in both precisions, or has been through float32.
+        rounding = 3e-7 if _fits_float32(a) != _fits_float32(b) or a.dtype == "f4" else 1e-12
+        same = np.isclose(a, b, rtol=rounding, atol=1e-10, equal_nan=True)
     else:
-        same = a == b if (a.dtype.kind in "mM") == (b.dtype.kind in "mM") else np.True_
-    return None if np.all(same) else int(np.argmin(same))
+        same = (a == b) | ((a != a) & (b != b))
+    return None if same.all() else int(np.argmin(same))

@@ -41,13 +41,25 @@ class Node(ABC):
         return f"{self.file}:{self.path}" if self.path else self.file
 
     @property
+    def key(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def folder(self) -> str:
+        return self.path.rpartition("/")[0]
+
+    @property
     def is_numeric(self) -> bool:
         return self.shape is not None and self.dtype.kind in "biuf"
 
+    def texts(self, name: str) -> list[str]:
+        """An attribute as a list of text, whether it is stored as one item or several."""
+        value = self.attr(name)
+        return [] if value is None else list(as_text(np.ravel(np.asarray(value, object))))
+
     def text(self, name: str) -> str:
         """An attribute as text, or "" if there is none."""
-        value = self.attr(name)
-        return " ".join(as_text(np.ravel(value))) if value is not None else ""
+        return " ".join(self.texts(name))
 
     def get(self, path: str) -> "Node | None":
         node: Node | None = self
@@ -85,13 +97,8 @@ class Leaf(Node):
         attrs: dict[str, Any] | None = None,
         dims: tuple[str, ...] | None = None,
     ) -> None:
-        self.file, self.path, self._array, self._attrs, self._dims = (
-            file,
-            path,
-            array,
-            attrs or {},
-            dims,
-        )
+        self.file, self.path = file, path
+        self._array, self._attrs, self._dims = array, attrs or {}, dims
         self.members: dict[str, Node] = {}
         if array:
             self.shape, self.dtype = array.shape, array.dtype

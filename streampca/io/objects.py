@@ -2,6 +2,9 @@
 
 import os
 import sys
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,7 +12,8 @@ import numpy as np
 from ..errors import DataError, UnsupportedDataError, listing
 from .arrays import Array, Box, MemoryArray
 from .conventions import find_table
-from .conventions.cf import time_axes
+from .conventions.cells import DIMS
+from .conventions.cf import helper_names, is_bounds, time_axes
 from .conventions.tables import DatasetNotFoundError, Table, is_sparse_group
 from .flat import behind_memmap
 from .labels import Coordinate, Packing
@@ -35,10 +39,10 @@ def files_behind(data: Any) -> tuple[str, ...]:
         return (os.path.join(data.store.root, data.path),)
     if is_a(data, "xarray", "DataArray"):
         name = data.encoding.get("source")
+    elif is_a(data, "h5py", "Dataset"):
+        name = data.file.filename
     else:
-        name = (
-            data.file.filename if is_a(data, "h5py", "Dataset") else getattr(data, "filename", None)
-        )
+        name = getattr(data, "filename", None)
     return (os.fspath(name),) if isinstance(name, str | os.PathLike) else ()
 
 
@@ -74,47 +78,53 @@ def _tensor(tensor: Any, name: str) -> Table:
     return Table(_Tensor(tensor, name, dtype), epsilon=torch.finfo(tensor.dtype).eps)
 
 
+class _NetcdfVariable(MemoryArray):
+    """It decodes as it is sliced. The library behind it crashes if two threads enter it."""
+
+    lock = threading.Lock()
+
+    def _slice(self, box: Box) -> Any:
+        with self.lock:
+            return self.values[box].astype(float)
+
+
 def _sparse(matrix: Any, name: str) -> SparsePart:
     if len(matrix.shape) != 2:
         raise DataError(f"{name} is sparse with shape {matrix.shape}; it needs two axes")
-    matrix = (
-        matrix
-        if getattr(matrix, "format", "") in ("csr", "csc") and hasattr(matrix, "nnz")
-        else matrix.tocsr()
-    )
+    if getattr(matrix, "format", "") not in ("csr", "csc"):
+        matrix = matrix.tocsr()
     arrays = (MemoryArray(values, name) for values in (matrix.data, matrix.indices, matrix.indptr))
     return SparsePart(name, matrix.shape, matrix.format == "csr", *arrays)
 
 
 def _frame_dtype(frame: Any, name: str) -> np.dtype:
-    kinds = dict(zip(frame.columns, frame.dtypes, strict=True))
-    if others := [
-        f"{column!r} ({dtype})" for column, dtype in kinds.items() if dtype.kind not in "biuf"
-    ]:
+    dtypes = set(frame.dtypes)
+    if any(dtype.kind not in "biuf" for dtype in dtypes):
+        others = (f"{c!r} ({d})" for c, d in frame.dtypes.items() if d.kind not in "biuf")
         raise UnsupportedDataError(
-            f"{name} has columns that are not real numbers: {listing(others)}; use .select_dtypes('number')"
+            f"{name} has columns that are not real numbers: {listing(others)}; "
+            "use .select_dtypes('number')"
         )
-    dtypes = set(kinds.values())
-    return (
-        np.result_type(*dtypes)
-        if dtypes and all(isinstance(d, np.dtype) for d in dtypes)
-        else np.dtype(float)
-    )
+
+    def plain(dtype: Any) -> Any:
+        """A nullable column needs room for NaN."""
+        if isinstance(dtype, np.dtype):
+            return dtype
+        return getattr(dtype, "numpy_dtype", float) if dtype.kind == "f" else float
+
+    return np.result_type(*map(plain, dtypes)) if dtypes else np.dtype(float)
 
 
-def _columns(frame: Any) -> list[Coordinate]:
+def _columns(frame: Any, dim: str = "column") -> list[Coordinate]:
+    """Only text names features, as in scikit-learn."""
     named = all(isinstance(column, str) for column in frame.columns)
-    return [Coordinate("column", ("column",), np.array(frame.columns, object))] * named
+    return [Coordinate(dim, (dim,), np.array(frame.columns, object))] if named else []
 
 
 def _dataframe(frame: Any, name: str) -> Table:
+    values = _Frame(frame, name, _frame_dtype(frame, name))
     rows = Coordinate("index", ("index",), frame.index)
-    return Table(
-        _Frame(frame, name, _frame_dtype(frame, name)),
-        ("index", "column"),
-        (0,),
-        [rows, *_columns(frame)],
-    )
+    return Table(values, ("index", "column"), (0,), [rows, *_columns(frame)])
 
 
 def _to_numpy(frame: Any, dtype: np.dtype) -> np.ndarray:
@@ -133,60 +143,82 @@ def _dask_frame(frame: Any, name: str) -> Table:
     return Table(da.concatenate(blocks), ("index", "column"), (0,), _columns(frame))
 
 
-def _named(found: dict[str, Any], dataset: str | None, name: str) -> Any:
-    shapes = listing((f"{key!r} {value.shape}" for key, value in found.items()), 30)
-    if dataset is None and len(found) != 1:
-        raise DataError(f"{name} holds {len(found)} arrays; choose one with dataset=: {shapes}")
-    if dataset is not None and dataset not in found:
-        raise DatasetNotFoundError(f"{name} has no dataset {dataset!r}; it has {shapes}")
-    return found[dataset or next(iter(found))]
+def _named(keys: Sequence[str], get: Callable[[str], Any], dataset: str | None, name: str) -> str:
+    """`dataset` if it is among the keys, or else the only key."""
+    if dataset in keys or (dataset is None and len(keys) == 1):
+        return dataset or keys[0]
+    shapes = listing((f"{key!r} {get(key).shape}" for key in keys), 30) or "none"
+    if dataset is None:
+        raise DataError(f"{name} holds {len(keys)} arrays; choose one with dataset=: {shapes}")
+    raise DatasetNotFoundError(f"{name} has no dataset {dataset!r}; it has {shapes}")
+
+
+def coordinates_of(array: Any) -> list[Coordinate]:
+    """A DataArray's coordinates. A stacked axis is described by its levels."""
+    coords = []
+    for key, coordinate in array.coords.items():
+        variable, index = coordinate.variable, array.indexes.get(key)
+        if is_a(index, "pandas", "MultiIndex") and key not in index.names:
+            continue
+        if is_a(index, "xarray", "CFTimeIndex"):  # as numbers, which a model file can hold
+            variable = sys.modules["xarray"].coders.CFDatetimeCoder().encode(variable)
+        attrs = {k: value for k, value in variable.attrs.items() if isinstance(value, str)}
+        coords.append(Coordinate(str(key), tuple(map(str, variable.dims)), variable, attrs))
+    return coords
 
 
 def _data_array(array: Any, name: str) -> Table:
-    dims = tuple(map(str, array.dims))
-    coords = [
-        Coordinate(
-            str(key),
-            tuple(map(str, c.dims)),
-            c.variable,
-            {k: v for k, v in c.attrs.items() if isinstance(v, str)},
-        )
-        for key, c in array.coords.items()
-    ]
+    dims, coords = tuple(map(str, array.dims)), coordinates_of(array)
     # A variable that is still on disk is sliced first and loaded after.
     values = array.data if array.chunks else MemoryArray(array.variable, name)
-    packing = Packing.of(array.attrs.get, array.dtype, netcdf=False)
+    # xarray leaves NetCDF's default fill unmasked.
+    unmasked = "source" in array.encoding and "_FillValue" not in array.encoding
+    packing = Packing.of(array.attrs.get, array.dtype, netcdf=unmasked)
     return Table(
         values, dims, time_axes(dims, coords), coords, packing=packing, files=files_behind(array)
     )
 
 
+def _dataset(data: Any, dataset: str | None, name: str) -> Table:
+    helpers = {key for v in data.variables.values() for key in helper_names(v.attrs.get)}
+    numeric = {str(key): v for key, v in data.data_vars.items() if v.dtype.kind in "biuf"}
+    keys = [
+        key
+        for key, v in numeric.items()
+        if key == dataset or (v.ndim > 1 and key not in helpers and not is_bounds(key, v.shape))
+    ]
+    return _data_array(numeric[_named(keys, numeric.get, dataset, name)], name)
+
+
 def _anndata(adata: Any, dataset: str | None, name: str) -> Table:
-    dataset = (dataset or "X").replace("raw.X", "raw/X")
-    found = {"X": adata.X, "raw/X": adata.raw and adata.raw.X}
-    found |= {
-        f"{slot}/{key}": value
-        for slot in ("layers", "obsm")
-        for key, value in getattr(adata, slot).items()
-    }
-    values = _named(
-        {key: value for key, value in found.items() if value is not None}, dataset, name
-    )
-    frames = {"obs": adata.obs, "var": adata.raw.var if dataset == "raw/X" else adata.var}
-    if dataset.startswith("obsm/"):
-        del frames["var"]
+    @cache
+    def get(key: str) -> Any:
+        """Only on demand, since a view copies each matrix that is asked for."""
+        slot, _, inner = key.partition("/")
+        return adata.raw.X if slot == "raw" else getattr(adata, slot)[inner] if inner else adata.X
+
+    dataset = dataset and dataset.strip("/").replace("raw.X", "raw/X")
+    keys = [f"{slot}/{key}" for slot in ("layers", "obsm") for key in getattr(adata, slot) if key]
+    keys += [] if adata.raw is None else ["raw/X"]
+    if dataset not in keys and get("X") is not None:
+        keys, dataset = ["X", *keys], dataset or "X"
+    dataset = _named(keys, get, dataset, name)
+    values = get(dataset)
+    frames = {"obs": adata.obs}
+    if not dataset.startswith("obsm/"):
+        frames["var"] = adata.raw.var if dataset == "raw/X" else adata.var
     coords = [Coordinate(dim, (dim,), frame.index) for dim, frame in frames.items()]
+    coords += _columns(values, "var") if is_a(values, "pandas", "DataFrame") else []
     flags = [
-        Coordinate(str(column), (dim,), frame[column].fillna(False).to_numpy(bool))
+        Coordinate(str(column), (dim,), np.asarray(frame[column].fillna(False), bool))
         for dim, frame in frames.items()
         for column in frame.columns
         if frame[column].dtype.kind == "b"
     ]
-    inner = table_of(
-        getattr(values, "group", values), None, name
-    )  # a backed sparse matrix has a group
-    assert inner is not None
-    return Table(inner.values, ("obs", "var"), (0,), coords, flags)
+    inner = table_of(values, None, name)
+    if inner is None or len(inner.values.shape) != 2:
+        raise UnsupportedDataError(f"{dataset!r} of {name} is not a matrix")
+    return Table(inner.values, DIMS, (0,), coords, flags, files=inner.files)
 
 
 def _hdf5(item: Any, dataset: str | None) -> Table:
@@ -212,12 +244,10 @@ def _zarr(item: Any, dataset: str | None) -> Table:
     node = ZarrNode.at(top.child(item.path) if item.path else top)
     if node is None:
         raise top.child(item.path).absent()
-    if (
-        item.path
-        and (node.shape is not None or is_sparse_group(node))
-        and (root := ZarrNode.at(top))
-    ):
-        return find_table(root, item.path)
+    is_array = node.shape is not None or is_sparse_group(node)
+    if item.path and is_array and (root := ZarrNode.at(top)):
+        # From the root, where the store's convention is told.
+        return find_table(root, f"{item.path}/{dataset or ''}")
     return find_table(node, dataset)
 
 
@@ -230,12 +260,7 @@ def table_of(data: Any, dataset: str | None, name: str) -> Table | None:
     if is_a(data, "anndata", "AnnData"):
         return _anndata(data, dataset, name)
     if is_a(data, "xarray", "Dataset"):
-        arrays = {
-            str(k): v
-            for k, v in data.data_vars.items()
-            if k == dataset or (v.ndim > 1 and not str(k).endswith(("_bnds", "_bounds")))
-        }
-        return _data_array(_named(arrays, dataset, name), name)
+        return _dataset(data, dataset, name)
     table = _single_table(data, name)
     if table and dataset is not None:
         raise DatasetNotFoundError(
@@ -266,8 +291,9 @@ def _single_table(data: Any, name: str) -> Table | None:
         return Table(data.to_dask_array())
     if is_a(data, "anndata.abc", "CSRDataset", "CSCDataset"):
         return table_of(data.group, None, name)
-    if is_a(data, "netCDF4", "Variable"):  # which decodes as it is sliced
-        return Table(MemoryArray(data, name, float))
+    if is_a(data, "netCDF4", "Variable"):
+        dims = data.dimensions
+        return Table(_NetcdfVariable(data, name, float), dims, time_axes(dims, ()))
     if hasattr(data, "__array__"):
         return Table(MemoryArray(np.asarray(data), name))
     return None

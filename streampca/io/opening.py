@@ -1,21 +1,23 @@
 """From anything that a user calls data to a `Source`, or to a stream of them."""
 
-import math
+import io
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from ..errors import DataError, OptionError, UnsupportedDataError
 from ..options import ReadOptions
+from . import axes
 from .arrays import Array
 from .conventions import find_table
 from .conventions.tables import Table
 from .files import locate, open_tree
-from .labels import Labels
+from .labels import Labels, numbered
 from .lazy import LazySource
 from .objects import is_a, table_of
 from .parts import DensePart, Part
@@ -25,136 +27,57 @@ from .sparse_parts import SparsePart
 
 @dataclass(frozen=True)
 class Request:
-    """How to read, and what is expected: a fitted model's features, or perhaps a single column."""
+    """How to read, and what is expected: a fitted model's features, or a single column."""
 
     options: ReadOptions
     expected: Labels | None = None
     column_allowed: bool = False
 
 
-def _given_axes(given: Any, dims: Sequence[str], name: str) -> tuple[int, ...]:
-    axes = []
-    for axis in given if isinstance(given, list | tuple) else [given]:
-        if isinstance(axis, str) and axis in dims:
-            axes.append(dims.index(axis))
-        elif isinstance(axis, Integral) and -len(dims) <= int(axis) < len(dims):
-            axes.append(int(axis) % len(dims))
-        else:
-            raise OptionError(
-                f"sample_axes={given!r}: {name} has only the {len(dims)} axes {tuple(dims)}"
-            )
-    if len(set(axes)) < len(axes):
-        raise OptionError(f"sample_axes={given!r} names an axis twice")
-    return tuple(axes)
-
-
-def _inferred_axes(
-    table: Table, shape: tuple[int, ...], expected: Labels
-) -> tuple[int, ...] | None:
-    """The axes that are left once a fitted model's features are accounted for."""
-    if (
-        table.dims
-        and set(expected.dims) <= set(table.dims)
-        and not expected.dims[0].startswith("dim_")
-    ):
-        return tuple(axis for axis, dim in enumerate(table.dims) if dim not in expected.dims)
-    spare = len(shape) - len(expected.shape)
-    if table.sample_axes is not None or spare < 0:
-        return None
-    # Unnamed axes carry their numbers, which tells where they were when the model was fitted.
-    before = [int(dim[4:]) for dim in expected.dims if dim[:4] == "dim_" and dim[4:].isdigit()]
-    trailing, leading = list(range(spare, len(shape))), list(range(len(expected.shape)))
-    for axes in [trailing, before, leading] if len(shape) == 2 else [before, trailing, leading]:
-        if (
-            max(axes, default=0) < len(shape)
-            and tuple(shape[axis] for axis in axes) == expected.shape
-        ):
-            if len(shape) == 2 and axes == [0] and before != [0]:
-                return None  # a transposed batch is a mistake, not a layout
-            return tuple(axis for axis in range(len(shape)) if axis not in axes)
-    return None
-
-
-def _sample_axes(
-    table: Table, dims: tuple[str, ...], name: str, request: Request
-) -> tuple[int, ...]:
-    shape = tuple(table.values.shape)
-    if request.options.sample_axes is not None:
-        return _given_axes(request.options.sample_axes, dims, name)
-    if request.expected and request.expected.shape and shape:
-        inferred = _inferred_axes(table, shape, request.expected)
-        if inferred is not None:
-            return inferred
-    if table.sample_axes is not None:
-        return table.sample_axes
-    if len(shape) == 2 or (len(shape) == 1 and request.column_allowed):
-        return (0,)
-    if len(shape) < 2:
-        raise DataError(
-            f"{name} has shape {shape}, but PCA needs samples × features. Reshape it to (1, -1) if it is "
-            "one sample, or pass sample_axes=0 if it is one feature"
-        )
-    choices = [tuple(range(count)) for count in range(1, len(shape))] + [(len(shape) - 1,)]
-    outcomes = "; ".join(
-        f"sample_axes={axes if len(axes) > 1 else axes[0]} gives {math.prod(shape[a] for a in axes)} × "
-        f"{math.prod(size for a, size in enumerate(shape) if a not in axes)}"
-        for axes in choices
+def _check_real(dtype: np.dtype, name: str) -> None:
+    if dtype.kind in "biuf":
+        return
+    is_complex = dtype.kind == "c" or dtype.names in (("real", "imag"), ("r", "i"))
+    kind = "complex numbers" if is_complex else "text, dates, records or objects"
+    remedy = "; if they are numbers, use .astype(float)" if dtype.kind == "O" else ""
+    raise UnsupportedDataError(
+        f"{name} holds {kind} (dtype {dtype}); PCA needs real numbers{remedy}"
     )
-    named = f" {dims}" if table.dims else ""
-    raise DataError(f"{name} has shape {shape}{named}, so say which axes index samples: {outcomes}")
 
 
 def _source(table: Table, request: Request) -> Source:
     values = table.values
     name = values.name if isinstance(values, Array | Part) else "the Dask array"
-    if values.dtype.kind not in "biuf":
-        kind = (
-            "complex numbers"
-            if values.dtype.kind == "c" or values.dtype.names in (("real", "imag"), ("r", "i"))
-            else "text, records or objects"
-        )
-        raise UnsupportedDataError(
-            f"{name} holds {kind} (dtype {values.dtype}); PCA needs real numbers"
-        )
-    dims = table.dims or tuple(f"dim_{axis}" for axis in range(len(values.shape)))
-    rows = _sample_axes(table, dims, name, request)
-    columns = tuple(axis for axis in range(len(dims)) if axis not in rows)
-    if (
-        table.dims
-        and request.expected
-        and set(request.expected.dims) == {dims[axis] for axis in columns}
-    ):
-        columns = tuple(map(dims.index, request.expected.dims))
-    labels = Labels(tuple(values.shape), dims, tuple(table.coords), tuple(table.flags))
+    _check_real(values.dtype, name)
+    shape = tuple(values.shape)
+    dims = table.dims or tuple(map(numbered, range(len(shape))))
+    labels = Labels(shape, dims, tuple(table.coords), tuple(table.flags))
+    if request.options.sample_axes is not None:
+        rows = axes.given(request.options.sample_axes, labels, name)
+    else:
+        inferred = axes.inferred(labels, table.sample_axes, request.expected)
+        rows = axes.default(labels, name, request.column_allowed) if inferred is None else inferred
+    columns = axes.of_features(labels, rows, request.expected)
     samples, features = [labels.part(rows)], labels.part(columns)
     if 0 in features.shape:
-        raise DataError(f"{name} has shape {labels.shape}, which leaves no features")
+        raise DataError(f"{name} has shape {shape}, which leaves no features")
     if isinstance(values, SparsePart):
         if len(rows) != 1:
             raise OptionError(f"{name} is sparse, so sample_axes must be 0 or 1")
         return Source([values.transposed() if rows[0] else values], samples, features)
-    if not isinstance(values, Array):
-        array = (
-            values.transpose(rows + columns)
-            if rows + columns != tuple(range(len(dims)))
-            else values
-        )
-        array = array if rows else array[None]
-        return LazySource(
-            (),
-            samples,
-            features,
-            array=array,
-            sample_ndim=len(rows) or 1,
-            packing=table.packing,
-            files=table.files,
-        )
-    guarded = rows if request.options.unwritten == "error" else None
-    return Source(
-        [DensePart(values, rows, columns, table.packing, guarded)],
+    if isinstance(values, Array):
+        guarded = rows if request.options.unwritten == "error" else None
+        part = DensePart(values, rows, columns, table.packing, guarded)
+        return Source([part], samples, features, epsilon=table.epsilon, files=table.files)
+    if rows + columns != tuple(range(len(dims))):
+        values = values.transpose(rows + columns)
+    return LazySource(
+        (),
         samples,
         features,
-        epsilon=table.epsilon,
+        array=values if rows else values[None],
+        sample_ndim=len(rows) or 1,
+        packing=table.packing,
         files=table.files,
     )
 
@@ -165,6 +88,20 @@ def _is_rows(data: Sequence[Any]) -> bool:
     if isinstance(first, list | tuple):
         return not first or np.isscalar(first[0]) or first[0] is None
     return not isinstance(first, str) and (np.isscalar(first) or getattr(first, "ndim", None) == 1)
+
+
+def _from_rows(rows: Sequence[Any], name: str) -> Any:
+    if is_a(rows[0], "pandas", "Series"):  # whose entries go by name
+        return sys.modules["pandas"].DataFrame(list(rows))
+    masked = any(is_a(row, "numpy.ma", "MaskedArray") for row in rows)
+    try:
+        values = np.ma.array(rows) if masked else np.asarray(rows)
+    except ValueError as error:
+        raise DataError(f"the rows of {name} differ in length: {error}") from None
+    if values.dtype == object:
+        with suppress(TypeError, ValueError):  # what is left is refused with its dtype
+            return values.astype(float)  # None is a missing value
+    return values
 
 
 def _sources(data: Any, request: Request, name: str) -> list[Source] | None:
@@ -184,14 +121,10 @@ def _sources(data: Any, request: Request, name: str) -> list[Source] | None:
         if not data:
             raise DataError("the list of data is empty")
         if not _is_rows(data):
-            each = (
+            return [
                 open_source(item, request, f"item {at}", whole=True) for at, item in enumerate(data)
-            )
-            return list(each)
-        try:
-            data = np.asarray(data)
-        except ValueError as error:
-            raise DataError(f"the rows of {name} differ in length: {error}") from None
+            ]
+        data = _from_rows(data, name)
     table = table_of(data, request.options.dataset, name)
     return [_source(table, request)] if table else None
 
@@ -200,7 +133,8 @@ def _stack(sources: list[Source]) -> Source:
     lazy = [source for source in sources if isinstance(source, LazySource)]
     if len(sources) > 1 and lazy:
         raise UnsupportedDataError(
-            "a list cannot stack Dask arrays; join them with dask.array.concatenate, or pass iter(list)"
+            "a list cannot stack Dask arrays; join them with dask.array.concatenate, "
+            "or pass iter(list)"
         )
     return stack(sources)
 
@@ -219,7 +153,7 @@ def _without_unwritten(source: Source, chosen: Source) -> Source:
 def open_source(
     data: Any, request: Request, name: str = "the array", whole: bool = False
 ) -> Source:
-    """Data that can be read again. `whole` leaves `samples` and `unwritten="skip"` to the caller."""
+    """Data that can be read again. With `whole`, the caller applies `samples` and `unwritten`."""
     opened = open_data(data, request, name, whole)
     if isinstance(opened, Batches):
         raise UnsupportedDataError(
@@ -235,23 +169,18 @@ def open_data(
         return data
     sources = _sources(data, request, name)
     if sources is None:
-        if (
-            not isinstance(data, Iterable)
-            or isinstance(data, Mapping | bytes | set)
-            or is_a(data, "io", "IOBase")
-        ):
+        if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes | set | io.IOBase):
             raise UnsupportedDataError(
-                f"a {type(data).__name__} is not data; give a path, an array, a sparse matrix or an iterable of batches"
+                f"a {type(data).__name__} is not data; give a path, an array, a sparse matrix "
+                "or an iterable of batches"
             )
         return Batches(data, request)
-    source = chosen = _stack(sources)
-    if not whole and request.options.samples is not None:
-        chosen = source.select(request.options.samples)
-    return (
-        _without_unwritten(source, chosen)
-        if not whole and request.options.unwritten == "skip"
-        else chosen
-    )
+    source = _stack(sources)
+    if whole:
+        return source
+    samples = request.options.samples
+    chosen = source if samples is None else source.select(samples)
+    return _without_unwritten(source, chosen) if request.options.unwritten == "skip" else chosen
 
 
 class Batches:

@@ -2,7 +2,7 @@
 
 from ..nodes import Node
 from . import cells, cf, frames, instruments, matlab
-from .tables import Table, lookup
+from .tables import Table, is_sparse_group, lookup
 
 # Each returns None for a file, or a dataset, that is not its own.
 _CONVENTIONS = (
@@ -25,5 +25,7 @@ def find_table(root: Node, dataset: str | None) -> Table:
             return table
     if dataset is None and {"train", "test", "neighbors"} <= set(root.keys()):  # ann-benchmarks
         dataset = "train"
-    node = cf.only_variable(root) if dataset is None else lookup(root, dataset)
+    node = lookup(root, dataset or "")
+    if node.shape is None and not is_sparse_group(node):
+        node = cf.only_variable(node)
     return cf.variable(root, node)

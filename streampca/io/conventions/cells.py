@@ -1,80 +1,112 @@
 """Single-cell formats: AnnData (old and new), 10x Genomics and loom."""
 
-from ..arrays import Columns
+from ...errors import DataError, UnsupportedDataError, listing
+from ..arrays import Array, Columns
 from ..labels import Coordinate
 from ..nodes import Node
 from ..sparse_parts import SparsePart
 from .tables import Table, arrays, index, is_sparse_group, lookup, matrices, matrix, only, shape_of
 
 DIMS = ("obs", "var")
+_LOOM_GENES = ("Gene", "var_names", "gene_names", "Accession")
+_LOOM_CELLS = ("CellID", "obs_names", "cell_names")
 
 
-def _frame(node: Node | None, dim: str, size: int) -> tuple[list[Coordinate], list[Coordinate]]:
-    """The index and the boolean columns of `obs` or `var`."""
-    if node is None:
-        return [], []
-    if node.dtype.names:  # before AnnData 0.7, one compound array with the index first
-        table, fields = node.array(), node.dtype.names
-        flags = [
-            Coordinate(f, (dim,), table, member=f) for f in fields if node.dtype[f].kind == "b"
-        ]
-        return [Coordinate(dim, (dim,), table, member=fields[0])], flags
-    key = node.text("_index") or "_index"
-    names = index(dim, size, node.child(key), node.get(f"{key}/values"))
-    if codes := node.get(f"{key}/codes"):
-        levels = node.get(f"{key}/categories/values") or lookup(node, f"{key}/categories")
-        names = [Coordinate(dim, (dim,), codes.array(), categories=levels.array())]
-    order = node.attr("column-order")
-    keys = (
-        node.keys()
-        if order is None
-        else [k.decode() if isinstance(k, bytes) else str(k) for k in order]
-    )
-    columns = {
-        key: (column.child("values") or column) for key in keys if (column := node.child(key))
-    }
-    flags = [
-        Coordinate(key, (dim,), c.array()) for key, c in columns.items() if c.dtype.kind == "b"
-    ]
-    return names, flags
+def _names(frame: Node | None, dim: str, size: int) -> list[Coordinate]:
+    """The index of `obs` or `var`."""
+    if frame is None:
+        return []
+    if frame.dtype.names:  # before AnnData 0.7, one compound array with the index first
+        return [Coordinate(dim, (dim,), frame.array(), member=frame.dtype.names[0])]
+    key = frame.text("_index") or "_index"
+    if codes := frame.get(f"{key}/codes"):
+        levels = frame.get(f"{key}/categories/values") or lookup(frame, f"{key}/categories")
+        return [Coordinate(dim, (dim,), codes.array(), categories=levels.array())]
+    return index(dim, size, frame.child(key), frame.get(f"{key}/values"))
+
+
+def _flags(frame: Node | None, dim: str) -> list[Coordinate]:
+    """The boolean columns of `obs` or `var`."""
+    if frame is None:
+        return []
+    if frame.dtype.names:
+        fields = [field for field in frame.dtype.names if frame.dtype[field].kind == "b"]
+        return [Coordinate(field, (dim,), frame.array(), member=field) for field in fields]
+    flags = []
+    for key in frame.texts("column-order") or frame.keys():
+        column = frame.get(key)
+        if column and column.dtype.kind == "b":
+            flags.append(Coordinate(key, (dim,), column.array()))
+        elif column and column.text("encoding-type") == "nullable-boolean":
+            values, unknown = arrays(column, "values", "mask")
+            flags.append(Coordinate(key, (dim,), values, unknown=unknown))
+    return flags
+
+
+def _is_anndata(node: Node) -> bool:
+    obs = node.child("obs")
+    return bool(obs and not obs.is_numeric and node.child("var"))
+
+
+def _main_matrix(adata: Node) -> str:
+    """X, or else the only matrix that could stand in for it."""
+    if (main := adata.child("X")) and shape_of(main):
+        return "X"
+    if modalities := adata.child("mod"):  # MuData
+        found = [main for each in modalities.children() if (main := each.child("X"))]
+    else:
+        slots = filter(None, map(adata.get, ("layers", "raw/X", "obsm")))
+        found = [node for slot in slots for node in matrices(slot) if len(shape_of(node)) == 2]
+    return only(adata, found).path.removeprefix(adata.path).lstrip("/")
+
+
+def _obsm_frame(frame: Node) -> tuple[Array, list[str]]:
+    names = frame.texts("column-order")
+    columns = [lookup(frame, name) for name in names]
+    if others := [repr(column.key) for column in columns if not column.is_numeric]:
+        raise UnsupportedDataError(
+            f"{frame.name} has columns that are not plain numbers: {listing(others)}"
+        )
+    if not columns:
+        raise DataError(f"{frame.name} has no columns")
+    return Columns(frame.name, [(c.array(), None, [at]) for at, c in enumerate(columns)]), names
+
+
+def _slot(adata: Node, dataset: str) -> Table | None:
+    slot, _, key = dataset.replace("raw.X", "raw/X").partition("/")
+    raw = (slot, key) == ("raw", "X")
+    if not (raw or slot in ("X", "layers", "obsm")):
+        return None
+    var = (adata.get("raw/var") or adata.child("raw.var")) if raw else adata.child("var")
+    var = None if slot == "obsm" else var
+    holder, coords = adata.child(slot), []
+    values: Array | SparsePart
+    if holder and key in (holder.dtype.names or ()):  # before 0.7, obsm is a compound array
+        width = holder.dtype[key].itemsize // holder.dtype[key].base.itemsize
+        values = Columns(f"{holder.name}/{key}", [(holder.array(), key, range(width))])
+    else:
+        node = (raw and (adata.get("raw/X") or adata.child("raw.X"))) or lookup(adata, dataset)
+        if node.text("encoding-type") == "dataframe":
+            values, names = _obsm_frame(node)
+            coords = [Coordinate("var", ("var",), names)]
+        else:
+            values = matrix(node)
+    if len(values.shape) != 2:
+        return None
+    obs = adata.child("obs")
+    coords += _names(obs, "obs", values.shape[0]) + _names(var, "var", values.shape[1])
+    return Table(values, DIMS, (0,), coords, _flags(obs, "obs") + _flags(var, "var"))
 
 
 def anndata(root: Node, dataset: str | None) -> Table | None:
-    if not (root.text("encoding-type") == "anndata" or (root.child("obs") and root.child("var"))):
-        return None
-    if root.child("obs") and lookup(root, "obs").is_numeric:
-        return None
-    if dataset is None:
-        in_slots = (
-            node
-            for slot in ("layers", "raw", "obsm")
-            if (g := root.child(slot))
-            for node in matrices(g)
-        )
-        dataset = (
-            "X"
-            if root.child("X")
-            else only(root, [n for n in in_slots if len(shape_of(n)) == 2]).path
-        )
-    slot, _, key = dataset.replace("raw.X", "raw/X").partition("/")
-    if slot not in ("X", "layers", "raw", "obsm"):
-        return None
-    old = root.child(slot)
-    if old and old.dtype.names and key in old.dtype.names:
-        values = Columns(f"{old.name}/{key}", [(old.array(), key, range(old.dtype[key].shape[0]))])
-    else:
-        raw = slot == "raw" and key == "X" and (root.get("raw/X") or root.child("raw.X"))
-        values = matrix(raw or lookup(root, dataset))  # type: ignore[assignment]
-    if len(values.shape) != 2:
-        return None
-    genes = {"raw": root.get("raw/var") or root.child("raw.var"), "obsm": None}.get(
-        slot, root.child("var")
-    )
-    obs, var = (
-        _frame(root.child("obs"), "obs", values.shape[0]),
-        _frame(genes, "var", values.shape[1]),
-    )
-    return Table(values, DIMS, (0,), obs[0] + var[0], obs[1] + var[1])
+    """The AnnData may be a group on the way to `dataset`, as in MuData and SpatialData."""
+    keys = dataset.split("/") if dataset else []
+    for depth in range(len(keys), -1, -1):
+        adata = root.get("/".join(keys[:depth]))
+        if adata and _is_anndata(adata):
+            inner = "/".join(keys[depth:])
+            return _slot(adata, inner) if inner else anndata(adata, _main_matrix(adata))
+    return None
 
 
 def tenx(root: Node, dataset: str | None) -> Table | None:
@@ -97,9 +129,7 @@ def loom(root: Node, dataset: str | None) -> Table | None:
     if not (own and root.child("row_attrs") and root.child("col_attrs")):
         return None
     values = lookup(root, dataset or "matrix").array()
-    genes = (
-        root.get(f"row_attrs/{key}") for key in ("Gene", "var_names", "gene_names", "Accession")
-    )
-    cells = (root.get(f"col_attrs/{key}") for key in ("CellID", "obs_names", "cell_names"))
+    genes = (root.get(f"row_attrs/{key}") for key in _LOOM_GENES)
+    cells = (root.get(f"col_attrs/{key}") for key in _LOOM_CELLS)
     coords = index("var", values.shape[0], *genes) + index("obs", values.shape[1], *cells)
     return Table(values, DIMS[::-1], (1,), coords)

@@ -1,6 +1,7 @@
-"""The CF conventions of NetCDF and of xarray's Zarr. A plain array is the case with no attributes."""
+"""The CF conventions of NetCDF and of xarray's Zarr. A plain array is the case with none."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from ..labels import Coordinate, Packing
 from ..nodes import Node
@@ -15,6 +16,7 @@ _NOT_DATA = (
     "cell_measures",
     "ancillary_variables",
     "grid_mapping",
+    "formula_terms",
 )
 
 
@@ -29,41 +31,30 @@ def time_axes(dims: Sequence[str], coords: Sequence[Coordinate]) -> tuple[int, .
         or c.values.dtype.kind == "M"
     }
     for names in (("time",), timed, _TIME_NAMES):
-        if (
-            len(
-                axes := [
-                    axis for axis, dim in enumerate(dims) if dim in names or dim.lower() in names
-                ]
-            )
-            == 1
-        ):
-            return tuple(axes)
+        axes = tuple(axis for axis, dim in enumerate(dims) if dim in names or dim.lower() in names)
+        if len(axes) == 1:
+            return axes
     return None
 
 
-def only_variable(root: Node) -> Node:
+def helper_names(attr: Callable[[str], Any]) -> list[str]:
+    """The variables that some attributes name as coordinates, bounds and the like."""
+    return [name for key in _NOT_DATA for name in str(attr(key) or "").split()]
+
+
+def is_bounds(name: str, shape: Sequence[int]) -> bool:
+    """Tools often keep the bounds and drop the attribute that points to them."""
+    return name.endswith(("_bnds", "_bounds")) and tuple(shape[-1:]) in ((2,), (4,))
+
+
+def only_variable(group: Node) -> Node:
     """The one array that is not a coordinate, a bound or another array's helper."""
-    found = list(matrices(root))
+    found = list(matrices(group))
     if len(found) > 1:
-        helpers = {
-            name for node in (root, *found) for key in _NOT_DATA for name in node.text(key).split()
-        }
-        found = [node for node in found if _key(node) not in helpers and not _is_bounds(node)]
-    return only(
-        root, [node for node in found if len(shape_of(node)) > 1] or [n for n in found if n.shape]
-    )
-
-
-def _key(node: Node) -> str:
-    return node.path.rpartition("/")[2]
-
-
-def _is_bounds(node: Node) -> bool:
-    return (
-        bool(node.dims)
-        and _key(node).endswith(("_bnds", "_bounds"))
-        and shape_of(node)[-1] in (2, 4)
-    )
+        helpers = {name for node in (group, *found) for name in helper_names(node.text)}
+        found = [n for n in found if n.key not in helpers and not is_bounds(n.key, shape_of(n))]
+    tables = [node for node in found if len(shape_of(node)) > 1]
+    return only(group, tables or [node for node in found if node.shape])
 
 
 def _coordinate(root: Node, variable: Node, name: str, sizes: dict[str, int]) -> Coordinate | None:
@@ -74,13 +65,14 @@ def _coordinate(root: Node, variable: Node, name: str, sizes: dict[str, int]) ->
     node = next(filter(None, nearest_first), None)
     if node is None or not node.shape or node.text("NAME").startswith("This is a netCDF dimension"):
         return None
-    dims = node.dims or (name,)
-    if node.shape != tuple(sizes.get(dim) for dim in dims):
+    dims, shape = node.dims or (name,), node.shape
+    if node.dtype == "S1" and len(shape) > 1:  # text, spelled along the last axis
+        dims, shape = dims[: len(shape) - 1], shape[:-1]
+    if shape != tuple(sizes.get(dim) for dim in dims):
         return None
     attrs = {key: text for key in _KEPT_ATTRIBUTES if (text := node.text(key))}
-    return Coordinate(
-        name, dims, node.array(), attrs, packing=Packing.of(node.attr, node.dtype, False)
-    )
+    packing = Packing.of(node.attr, node.dtype, netcdf=False)
+    return Coordinate(name, dims, node.array(), attrs, packing=packing)
 
 
 def variable(root: Node, node: Node) -> Table:

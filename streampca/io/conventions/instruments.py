@@ -1,15 +1,17 @@
 """Instrument formats: NeXus and HyperSpy."""
 
 import re
+from collections.abc import Sequence
+from numbers import Real
 
 import numpy as np
 
-from ..arrays import MemoryArray
-from ..labels import Coordinate
+from ..labels import Coordinate, numbered
 from ..nodes import Node
 from .tables import Table, index, is_true, lookup, only
 
 _SIGNAL_AXES = {"spectrum": 1, "image": 2}
+_NO_NAME = ("", ".", "_None_", "<undefined>")
 
 
 def _signal(root: Node, group: Node) -> Node | None:
@@ -18,70 +20,69 @@ def _signal(root: Node, group: Node) -> Node | None:
     return next((node for node in group.children() if node.text("signal") == "1"), None)
 
 
-def _default_groups(root: Node) -> list[Node]:
-    """The NXdata group that the `default` attributes lead to, or else all that are on the way."""
-    group = root
+def _default_signal(root: Node, start: Node) -> Node | None:
+    """The signal that the `default` attributes lead to, or else the only one below them."""
     for _ in range(8):
-        following = group.get(group.text("default")) if group.text("default") else None
-        group = following or group
-    return [
-        node for node in group.walk(4) if node.shape is None and node.text("NX_class") == "NXdata"
-    ]
+        start = start.get(start.text("default")) or start
+    groups = (node for node in start.walk(4) if node.text("NX_class") == "NXdata")
+    signals = [signal for group in groups if (signal := _signal(root, group))]
+    matrices = [signal for signal in signals if len(signal.shape or ()) > 1]
+    return only(root, matrices or signals) if signals else None
+
+
+def _distinct(names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(
+        numbered(axis) if name in _NO_NAME or name in names[:axis] else name
+        for axis, name in enumerate(names)
+    )
 
 
 def nexus(root: Node, dataset: str | None) -> Table | None:
-    if dataset is not None:
-        node = root.get(dataset)
-        group = node if node and node.shape is None else root.get(dataset.rpartition("/")[0])
-        if not (node and group and group.text("NX_class") == "NXdata"):
-            return None
-        node = _signal(root, group) if node is group else node
-    elif root.text("NX_class") or any(child.text("NX_class") for child in root.children()):
-        signals = [signal for group in _default_groups(root) if (signal := _signal(root, group))]
-        matrices = [signal for signal in signals if len(signal.shape or ()) > 1]
-        node = only(root, matrices or signals) if signals else None
-    else:
-        return None
+    node = root.get(dataset or "")
+    if node and node.shape is None:
+        classed = node.text("NX_class") or any(child.text("NX_class") for child in node.children())
+        node = _default_signal(root, node) if classed else None
     if node is None or node.shape is None:
         return None
-    group = lookup(root, node.path.rpartition("/")[0])
-    names = re.split(r"[ :,]+", group.text("axes") or node.text("axes"))
-    names = names if len(names) == len(node.shape) else ["."] * len(node.shape)
-    dims = tuple(
-        name if name not in ("", ".") else f"dim_{axis}" for axis, name in enumerate(names)
-    )
-    coords = [
-        c
-        for dim, size in zip(dims, node.shape, strict=True)
-        for c in index(dim, size, group.child(dim))
-    ]
+    group = lookup(root, node.folder)
+    if group.text("NX_class") != "NXdata":
+        return None
+    names = group.texts("axes") or node.texts("axes")
+    names = re.split(r"[ :,]+", names[0]) if len(names) == 1 else names
+    dims = _distinct(names if len(names) == len(node.shape) else ["."] * len(node.shape))
+    coords = []
+    for dim, size in zip(dims, node.shape, strict=True):
+        coords += index(dim, size, group.child(dim))
     leading = len(dims) - _SIGNAL_AXES.get(node.text("interpretation"), len(dims))
     return Table(node.array(), dims, tuple(range(leading)) or None, coords)
 
 
+def _positions(axis: Node, dim: str, size: int) -> list[Coordinate]:
+    """A HyperSpy axis lists its values, or is uniform. One given by a formula gets none."""
+    offset, scale = axis.attr("offset"), axis.attr("scale")
+    uniform = isinstance(offset, Real) and isinstance(scale, Real) and not axis.text("expression")
+    if not uniform or size >= 2**24:
+        return index(dim, size, axis.child("axis"))
+    attrs = {"units": axis.text("units")} if axis.text("units") not in _NO_NAME else {}
+    return [Coordinate(dim, (dim,), float(offset) + float(scale) * np.arange(size), attrs)]
+
+
 def hyperspy(root: Node, dataset: str | None) -> Table | None:
     experiments = root.child("Experiments")
-    signals = (
-        [data for e in experiments.children() if (data := e.child("data"))] if experiments else []
-    )
     signals = [
-        data for data in signals if dataset is None or data.path in (dataset, f"{dataset}/data")
+        data
+        for experiment in (experiments.children() if experiments else ())
+        if (data := experiment.child("data")) and dataset in (None, data.path, data.folder)
     ]
     if not signals:
         return None
     node = only(root, signals)
     values = node.array()
-    dims, navigated, coords = [], [], []
-    for number, size in enumerate(values.shape):
-        axis = root.get(f"{node.path.rpartition('/')[0]}/axis-{number}")
-        if axis is None:
-            return None
-        name = axis.text("name")
-        dims.append(name if name not in ("", "_None_", "<undefined>", *dims) else f"dim_{number}")
-        navigated += [number] * is_true(axis.attr("navigate"))
-        if axis.attr("scale") is not None and axis.attr("offset") is not None and size < 2**24:
-            positions = float(axis.attr("offset")) + float(axis.attr("scale")) * np.arange(size)
-            coords.append(Coordinate(dims[-1], (dims[-1],), MemoryArray(positions, name)))
-        else:
-            coords += index(dims[-1], size, axis.child("axis"))
-    return Table(values, tuple(dims), tuple(navigated) or None, coords)
+    found = (root.get(f"{node.folder}/axis-{number}") for number in range(len(values.shape)))
+    axes = list(filter(None, found))
+    if len(axes) < len(values.shape):
+        return None
+    dims = _distinct([axis.text("name") for axis in axes])
+    coords = [c for each in map(_positions, axes, dims, values.shape) for c in each]
+    navigated = tuple(number for number, axis in enumerate(axes) if is_true(axis.attr("navigate")))
+    return Table(values, dims, navigated or None, coords)

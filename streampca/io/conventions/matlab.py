@@ -44,11 +44,8 @@ def variable(root: Node, dataset: str | None) -> Table | None:
     else:
         return None
     if not _is_matrix(node):
-        kind = (
-            "empty"
-            if is_true(node.attr("MATLAB_empty"))
-            else f"a MATLAB {node.text('MATLAB_class')}"
-        )
+        empty = is_true(node.attr("MATLAB_empty"))
+        kind = "empty" if empty else f"a MATLAB {node.text('MATLAB_class')}"
         raise UnsupportedDataError(f"{node.name} is {kind}, not a numeric matrix")
     if node.shape is not None:
         return Table(Reversed(node.array()))

@@ -77,9 +77,8 @@ def only(root: Node, candidates: Sequence[Node], shown: str = "") -> Node:
         raise DataError(
             f"{root.name} holds no array of real numbers" + (f", only {found}" if found else "")
         )
-    raise DataError(
-        f"{root.name} holds several arrays; choose one with dataset=: {shown or catalogue(candidates)}"
-    )
+    shown = shown or catalogue(candidates)
+    raise DataError(f"{root.name} holds several arrays; choose one with dataset=: {shown}")
 
 
 def arrays(group: Node, *names: str) -> list[Array]:
@@ -93,17 +92,14 @@ def matrix(node: Node) -> Array | SparsePart:
     shape = shape_of(node)
     data, indices, indptr = arrays(node, "data", "indices", "indptr")
     layout = (node.text("encoding-type") or node.text("h5sparse_format") or node.text("format"))[:3]
-    fitting = [
-        name
-        for name, size in zip(("csr", "csc"), shape, strict=False)
-        if indptr.shape == (size + 1,)
-    ]
-    if len(shape) != 2 or (layout not in ("csr", "csc") and len(fitting) != 1):
+    sizes = dict(zip(("csr", "csc"), shape, strict=False))
+    layouts = [layout] if layout in sizes else [k for k in sizes if indptr.shape == (sizes[k] + 1,)]
+    if len(shape) != 2 or len(layouts) != 1:
         raise DataError(
-            f"{node.name} is a sparse group that does not say its shape, or whether it is CSR or CSC"
+            f"{node.name} is a sparse group that does not say its shape, or whether it is CSR or "
+            "CSC; give it the attributes 'shape' and 'format'"
         )
-    by_rows = (layout if layout in ("csr", "csc") else fitting[0]) == "csr"
-    return SparsePart(node.name, (shape[0], shape[1]), by_rows, data, indices, indptr)
+    return SparsePart(node.name, (shape[0], shape[1]), layouts == ["csr"], data, indices, indptr)
 
 
 def index(dim: str, size: int, *candidates: Node | None) -> list[Coordinate]:

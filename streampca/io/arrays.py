@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import zlib
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -61,8 +62,18 @@ def cells(ticks: Ticks, part: slice) -> range:
     return range(bisect_right(ticks, part.start) - 1, bisect_left(ticks, part.stop))
 
 
+def cut(ticks: Ticks, part: slice) -> Iterator[slice]:
+    """A slice in pieces that each lie in one chunk."""
+    for cell in cells(ticks, part):
+        yield slice(max(ticks[cell], part.start), min(ticks[cell + 1], part.stop))
+
+
 def extent(box: Box) -> tuple[int, ...]:
     return tuple(part.stop - part.start for part in box)
+
+
+def box_text(box: Box) -> str:
+    return "[" + ", ".join(f"{part.start}:{part.stop}" for part in box) + "]"
 
 
 class Array(ABC):
@@ -74,6 +85,7 @@ class Array(ABC):
     stamps: Sequence[tuple[Location, tuple[Any, ...]]] = ()
     remote = False
     portable = True  # whether a worker process can read it
+    complete = True  # whether every chunk is known to exist
     seconds_per_byte = 2e-10  # a rough cost of reading and decoding, for the planner
     index_bytes = 0  # held in this description
 
@@ -84,7 +96,7 @@ class Array(ABC):
     @property
     def chunk_grid(self) -> tuple[Ticks, ...]:
         """The units that are written, or not, as a whole."""
-        return self.grid
+        return tuple((0, size) for size in self.shape)
 
     @property
     def everything(self) -> Box:
@@ -98,6 +110,7 @@ class Array(ABC):
     def rest_on(self, arrays: Sequence["Array"]) -> None:
         """Take over the properties of the arrays that this one is made from."""
         self.stamps = [*self.stamps, *(stamp for array in arrays for stamp in array.stamps)]
+        self.complete = all(array.complete for array in arrays)
         self.remote = any(array.remote for array in arrays)
         self.portable = all(array.portable for array in arrays)
         self.seconds_per_byte = max(array.seconds_per_byte for array in arrays)
@@ -115,6 +128,14 @@ class Array(ABC):
         """Whether any chunk that the box touches exists."""
         return True
 
+    def touched(self, box: Box) -> int:
+        """How many values lie in the cells of `grid` that a box touches."""
+        along = map(cells, self.grid, box)
+        return math.prod(
+            min(ticks[touched.stop], size) - ticks[touched.start]
+            for ticks, touched, size in zip(self.grid, along, self.shape, strict=True)
+        )
+
     def chunks_in(self, box: Box) -> Iterator[tuple[int, ...]]:
         return itertools.product(*map(cells, self.chunk_grid, box))
 
@@ -129,8 +150,8 @@ class Array(ABC):
                 changed = location.stamp() != stamp
             except FileNotFoundError:
                 raise NotFoundError(
-                    f"{self.name} is not there: {location.name} was found when the data was opened, "
-                    "but cannot be seen now, or from here"
+                    f"{self.name} is not there: {location.name} was found when the data was "
+                    "opened, but cannot be seen now, or from here"
                 ) from None
             if changed:
                 raise ReadError(f"{self.name} changed while it was being read; run the call again")
@@ -162,8 +183,6 @@ class MemoryArray(Array):
         return 0 if type(self.values) is np.ndarray else 16 * math.prod(size)
 
     def fingerprint(self) -> Iterator[Any]:
-        import zlib
-
         yield from super().fingerprint()
         step = max(1, 2**20 // max(1, math.prod(self.shape[1:])))
         for first in range(0, self.shape[0], step):
@@ -214,6 +233,7 @@ class Columns(Array):
         self.dtype = np.result_type(*((a.dtype[f] if f else a.dtype).base for a, f, _ in groups))
         self.grid = (self.arrays[0].grid[0], (0, self.shape[1]))
         self.rest_on(self.arrays)
+        self.complete = True  # the rows of a table are appended, so none is left out
 
     def read(self, box: Box, session: Session) -> np.ndarray:
         rows = extent(box)[0]

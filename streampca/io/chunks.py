@@ -31,6 +31,10 @@ class Stored(NamedTuple):
     codecs: Sequence[str]
 
 
+def is_present(at: Stored | None) -> bool:
+    return at is not None and (at.size is not None or at.location.exists())
+
+
 class _Piece(NamedTuple):
     """The overlap of a chunk and a box; one entry per axis."""
 
@@ -44,6 +48,7 @@ class _Piece(NamedTuple):
 class ChunkedArray(Array):
     """`order` lists the axes as a chunk stores them, slowest first."""
 
+    location: Location
     ticks: tuple[Ticks, ...]
     codecs: Sequence[str]
     fill: Any
@@ -56,7 +61,8 @@ class ChunkedArray(Array):
         self.chunk_shape = tuple(map(largest_step, ticks))
         self.chunk_bytes = math.prod(self.chunk_shape) * self.dtype.itemsize
         self.seconds_per_byte += sum(codecs.COMPRESSORS.get(name, 1e-10) for name in names)
-        self.sliced = not names and self.chunk_bytes > SLICED_CHUNK_BYTES and self.order[0] == 0
+        large = self.chunk_bytes > SLICED_CHUNK_BYTES
+        self.sliced = large and not names and self.order[0] == 0 and self.location.seekable
         self._back = tuple(np.argsort(self.order).tolist())
 
     @abstractmethod
@@ -71,8 +77,7 @@ class ChunkedArray(Array):
         return self.ticks
 
     def written(self, box: Box, session: Session) -> bool:
-        found = (self.locate(index, session) for index in self.chunks_in(box))
-        return any(at and (at.size is not None or at.location.exists()) for at in found)
+        return any(is_present(self.locate(index, session)) for index in self.chunks_in(box))
 
     def _pieces(self, box: Box) -> list[_Piece]:
         axes = []
@@ -98,11 +103,13 @@ class ChunkedArray(Array):
             row = math.prod(piece.shape[1:]) * self.dtype.itemsize
             start, size = start + piece.inside[0].start * row, extent(piece.inside)[0] * row
         # No codec doubles its input, so anything larger is damage, and is not read whole.
-        most = None if self.remote else 2 * self.chunk_bytes + 2**16
+        most = 2 * self.chunk_bytes + 2**16
+        if size is not None:
+            size = min(size, most)
+        elif not self.remote:  # where a plain request is cheaper than a range
+            size = most
         try:
-            return at.location.read(
-                start, most if size is None else min(size, most or size), space
-            ), at
+            return at.location.read(start, size, space), at
         except FileNotFoundError:
             if at.size is None:
                 return None
@@ -170,13 +177,10 @@ class ChunkedArray(Array):
         count = math.prod(map(ceil_div, size, self.chunk_shape))
         chunk = self.chunk_bytes
         if self.sliced:
-            chunk, count = (
-                chunk * min(size[0], self.chunk_shape[0]) // self.chunk_shape[0],
-                count + 1,
-            )
+            chunk = chunk * min(size[0], self.chunk_shape[0]) // self.chunk_shape[0]
+            count += 1
         stages = 1 + sum(name not in codecs.CHECKSUMS for name in self.codecs)
         single = count == 1 and all(isinstance(ticks, range) for ticks in self.ticks)
         band = 0 if single else super().read_bytes(size, threads) + 600 * count
-        return (
-            band + min(threads, count) * stages * chunk + (2 * count * chunk if self.remote else 0)
-        )
+        fetched_ahead = 2 * count * chunk if self.remote else 0
+        return band + min(threads, count) * stages * chunk + fetched_ahead

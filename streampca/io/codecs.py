@@ -1,4 +1,4 @@
-"""Undoing compression, shuffles and checksums, into buffers of the declared size, without the GIL."""
+"""Undoing compression, shuffles and checksums into buffers of the declared size, GIL released."""
 
 from collections.abc import Sequence
 
@@ -78,13 +78,14 @@ def decode(data: Bytes, codecs: Sequence[str], size: int, itemsize: int, space: 
             data = strip_checksum(name, data)
             continue
         expected = size + CHECKSUM_BYTES * sum(earlier in CHECKSUMS for earlier in codecs[:stage])
-        out = space.buffer(f"decoded {name}", [expected], np.uint8)
+        out = space.buffer(f"decoded {stage}", [expected], np.uint8)
         if name in COMPRESSORS:
             try:
                 data = _decompress(name, data, out)
             except (RuntimeError, ValueError) as error:
                 raise ValueError(
-                    f"it is truncated, corrupt, or inflates past its declared {size:,} bytes ({error})"
+                    f"it is truncated, corrupt, or inflates past its declared {size:,} bytes "
+                    f"({error})"
                 ) from None
         elif len(data) == expected:
             data = _unshuffle(data, itemsize, out, space)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ..errors import NotFoundError, UnsupportedDataError, listing
+from ..errors import NotFoundError, ReadError, UnsupportedDataError, listing
 from .flat import open_npy
 from .locations import LocalLocation, Location, ZipLocation
 from .netcdf3 import open_netcdf3
@@ -16,12 +16,13 @@ from .remote import RemoteLocation, as_file, is_url
 from .zarr_store import ZarrNode
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_ZIP_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def _natural(location: Location) -> list[Any]:
-    return [
-        int(run) if at % 2 else run for at, run in enumerate(re.split(r"([0-9]+)", location.name))
-    ]
+    runs = re.split(r"([0-9]+)", location.name)
+    return [int(run) if at % 2 else run for at, run in enumerate(runs)]
 
 
 def locate(
@@ -46,36 +47,40 @@ def locate(
     return sorted(found, key=_natural)
 
 
-def _unsupported(location: Location, head: bytes) -> UnsupportedDataError:
-    name = location.name
+def _other_format(name: str, head: bytes) -> tuple[str, str] | None:
+    """A format that is not read here, and the code that gives its rows as batches."""
     stem = name.lower().removesuffix(".gz")
     if head.startswith(b"PAR1"):
-        kind, feed = (
-            "Parquet",
-            f"(b.to_pandas() for b in pyarrow.parquet.ParquetFile({name!r}).iter_batches())",
-        )
-    elif head.startswith(b"MATLAB 5") or (
-        stem.endswith(".mat") and head and not head.startswith(b"MATLAB 7")
-    ):
-        kind, feed = "a MATLAB file older than v7.3", f"[scipy.io.loadmat({name!r})['X']]"
-    elif stem.endswith(".npz"):
-        kind, feed = "a NumPy archive", f"[numpy.load({name!r})['arr_0']]"
-    elif stem.endswith(".mtx"):
-        kind, feed = "a Matrix Market file", f"[scipy.io.mmread({name!r})]"
-    elif stem.endswith((".csv", ".tsv", ".txt")) or (
-        head and head.isascii() and b"\n" in head and b"\0" not in head
-    ):
-        kind, feed = (
-            "text, such as CSV",
-            f"pandas.read_csv({name!r}, sep=None, engine='python', chunksize=100_000)",
-        )
-    else:
-        kind = "not a Zarr, HDF5, NetCDF or .npy file" if head else "empty"
+        batches = f"pyarrow.parquet.ParquetFile({name!r}).iter_batches()"
+        return "Parquet", f"batch.to_pandas() for batch in {batches}"
+    if not head.startswith(b"MATLAB 7") and (head.startswith(b"MATLAB") or stem.endswith(".mat")):
+        return "a MATLAB file older than v7.3", f"[scipy.io.loadmat({name!r})['X']]"
+    if stem.endswith(".npz") and b"indices.npy" in head:
+        return "a SciPy sparse archive", f"[scipy.sparse.load_npz({name!r})]"
+    if stem.endswith(".npz"):
+        return "a NumPy archive", f"[numpy.load({name!r})['arr_0']]"
+    if stem.endswith(".mtx"):
+        return "a Matrix Market file", f"[scipy.io.mmread({name!r})]"
+    is_text = head.isascii() and b"\n" in head and b"\0" not in head
+    if is_text or stem.endswith((".csv", ".tsv", ".txt")):
+        reader = f"pandas.read_csv({name!r}, sep=None, engine='python', chunksize=100_000)"
+        return "text, such as CSV", reader
+    return None
+
+
+def _unreadable(name: str, head: bytes) -> Exception:
+    if not head:
+        return ReadError(f"{name} is empty; write or copy it again")
+    if head.startswith(_LFS_POINTER):
+        return ReadError(f"{name} is a Git LFS pointer, not the data; run `git lfs pull`")
+    if other := _other_format(name, head):
         return UnsupportedDataError(
-            f"{name} is {kind}. Other formats go in as batches of rows: streampca.fit(batch for batch in reader)"
+            f"{name} is {other[0]}, which streampca does not read. "
+            f"Feed it in as batches: streampca.fit({other[1]})"
         )
     return UnsupportedDataError(
-        f"{name} is {kind}, which streampca does not read. Feed it in as batches: streampca.fit({feed})"
+        f"{name} is not a Zarr, HDF5, NetCDF or .npy file. Other formats go in as batches of "
+        "rows: streampca.fit(batch for batch in reader)"
     )
 
 
@@ -99,15 +104,14 @@ def _head(location: Location) -> bytes | None:
         head = location.read(0, 4096).tobytes()
     except FileNotFoundError:
         return None
-    return (
-        head if head.strip()[:1] not in (b"", b"<") else None
-    )  # a folder marker, or a listing page
+    is_marker_or_listing = head.strip()[:1] in (b"", b"<")
+    return None if is_marker_or_listing else head
 
 
 @contextmanager
 def open_tree(location: Location) -> Iterator[Node]:
     head = _head(location)
-    if head is not None and head.startswith(b"PK") and not location.name.endswith(".npz"):
+    if head and head.startswith(_ZIP_SIGNATURES) and not location.name.endswith(".npz"):
         location, head = ZipLocation.of(location, as_file(location)), None
     if head is None:
         if root := ZarrNode.at(location):
@@ -117,7 +121,8 @@ def open_tree(location: Location) -> Iterator[Node]:
             raise location.absent()
         raise UnsupportedDataError(
             f"{location.name} is not a Zarr store: it has no zarr.json, .zarray or .zgroup among "
-            f"[{listing(location.children(), 5)}]. To stack the files in a folder, give a glob such as 'folder/*.h5'"
+            f"[{listing(location.children(), 5)}]. To stack the files in a folder, "
+            "give a glob such as 'folder/*.h5'"
         )
     if head.startswith(b"\x93NUMPY"):
         yield Leaf(location.name, array=open_npy(location))
@@ -129,4 +134,4 @@ def open_tree(location: Location) -> Iterator[Node]:
         with hdf5.open_file(location) as file:
             yield hdf5.Hdf5Node(file, location.name, remote=location if location.remote else None)
     else:
-        raise _unsupported(location, head)
+        raise _unreadable(location.name, head)

@@ -4,6 +4,7 @@ import io
 import math
 import os
 from collections.abc import Sequence
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from ..errors import ReadError, UnsupportedDataError
 from .arrays import Array, Box, Session, extent
 from .locations import LocalLocation, Location
+
+SHORT_STRIDE = 256  # bytes; reading over gaps this small beats a request for each piece
 
 
 def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
@@ -32,6 +35,8 @@ class FlatArray(Array):
         self.name, self.location, self.offset = name, location, offset
         self.shape, self.dtype = tuple(shape), np.dtype(dtype)
         self.strides = tuple(strides or dense_strides(shape, self.dtype.itemsize))
+        if min((offset, *shape)) < 0:
+            raise ReadError(f"{name} has a damaged header: shape {self.shape} at byte {offset}")
         self.watch(location)
         needed, length = offset + self._reach(self.shape), self.stamps[0][1][0]
         if math.prod(shape) and length is not None and length < needed:
@@ -42,51 +47,52 @@ class FlatArray(Array):
 
     def _reach(self, size: Sequence[int]) -> int:
         """Bytes from a box's first value to the end of its last."""
-        return self.dtype.itemsize + sum(
-            (n - 1) * s for n, s in zip(size, self.strides, strict=True)
-        )
+        steps = zip(size, self.strides, strict=True)
+        return self.dtype.itemsize + sum((count - 1) * stride for count, stride in steps)
 
-    def _is_compact(self, size: Sequence[int]) -> bool:
-        return self._reach(size) <= 2 * math.prod(size) * self.dtype.itemsize
+    def _runs(self, size: Sequence[int]) -> tuple[list[int], int]:
+        """The slowest axes, peeled off until the rest is one run of the file; a run's bytes."""
+        run, outer = list(size), []
+        for axis in sorted(range(len(size)), key=lambda axis: -self.strides[axis]):
+            compact = self._reach(run) <= 2 * math.prod(run) * self.dtype.itemsize
+            if compact or self.strides[axis] <= SHORT_STRIDE:
+                break
+            run[axis] = 1
+            outer.append(axis)
+        return outer, self._reach(run)
 
     def read(self, box: Box, session: Session) -> np.ndarray:
         size = extent(box)
         if not math.prod(size):
             return np.empty(size, self.dtype)
         first = self.offset + sum(p.start * s for p, s in zip(box, self.strides, strict=True))
-        # Peel off the slowest axes until what is left is one run of the file.
-        starts, run, outer = np.array([first]), list(size), []
-        for axis in sorted(range(len(size)), key=lambda axis: -self.strides[axis]):
-            if self._is_compact(run):
-                break
+        outer, run_bytes = self._runs(size)
+        starts = np.array([first])
+        for axis in outer:
             starts = np.add.outer(starts, np.arange(size[axis]) * self.strides[axis]).ravel()
-            run[axis] = 1
-            outer.append(axis)
-        out = session.space.buffer("band", (len(starts), self._reach(run)), np.uint8)
+        out = session.space.buffer("band", (len(starts), run_bytes), np.uint8)
         self.location.read_runs(starts.tolist(), out)
-        steps = dict(zip(outer, dense_strides([size[a] for a in outer], out.shape[1]), strict=True))
+        steps = dict(zip(outer, dense_strides([size[a] for a in outer], run_bytes), strict=True))
         session.tally.values += math.prod(size)
         strides = [steps.get(axis, stride) for axis, stride in enumerate(self.strides)]
         return np.ndarray(size, self.dtype, out, strides=strides)
 
     def read_bytes(self, size: Sequence[int], threads: int) -> int:
-        held = (
-            self._reach(size) if self._is_compact(size) else 2 * super().read_bytes(size, threads)
-        )
+        outer, held = self._runs(size)
+        if outer:  # a smaller box may be one run, of up to twice its size
+            runs = math.prod(size[axis] for axis in outer)
+            held = max(runs * held, 2 * super().read_bytes(size, threads)) + 48 * runs
         return held * (2 if self.remote else 1)
 
 
 def open_npy(location: Location) -> FlatArray:
     head = io.BytesIO(location.read(0, 2**16).tobytes())
     try:
-        first_version = np.lib.format.read_magic(head) == (1, 0)
-        parse = (
-            np.lib.format.read_array_header_1_0
-            if first_version
-            else np.lib.format.read_array_header_2_0
-        )
-        shape, fortran, dtype = parse(head)
-    except ValueError as error:
+        if np.lib.format.read_magic(head) == (1, 0):
+            shape, fortran, dtype = np.lib.format.read_array_header_1_0(head)
+        else:
+            shape, fortran, dtype = np.lib.format.read_array_header_2_0(head)
+    except (ValueError, TypeError, SyntaxError, TokenError) as error:
         raise ReadError(f"{location.name} has a damaged .npy header: {error}") from None
     if dtype.hasobject:
         raise UnsupportedDataError(f"{location.name} holds pickled objects, not numbers")
@@ -100,15 +106,12 @@ def behind_memmap(values: np.memmap) -> FlatArray | None:
     while isinstance(whole.base, np.memmap):
         whole = whole.base
     path = values.filename
-    if (
-        values.mode != "r"
-        or not path
-        or not os.path.isfile(path)
-        or min(values.strides, default=0) <= 0
-    ):
+    if values.mode != "r" or not path or not os.path.isfile(path):
         return None
     offset = whole.offset + values.ctypes.data - whole.ctypes.data
-    if os.path.getsize(path) < whole.offset + whole.nbytes or not values.size:
+    if os.path.getsize(path) < whole.offset + whole.nbytes:
+        return None
+    if not values.size or min(values.strides, default=0) <= 0:
         return None
     array = FlatArray(
         str(path), LocalLocation(str(path)), offset, values.shape, values.dtype, values.strides

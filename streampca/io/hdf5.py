@@ -1,4 +1,4 @@
-"""HDF5: flat and chunked datasets are read without h5py, whose one lock would serialise decoding."""
+"""HDF5. Common layouts are read without h5py, whose one lock would serialise decoding."""
 
 import array as compact
 import math
@@ -11,10 +11,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ..errors import ReadError
+from ..errors import ReadError, StreamPCAError, UnsupportedDataError
 from ..sizes import ceil_div
 from . import codecs
-from .arrays import Array, Box, Session, Ticks, cells, regular_grid
+from .arrays import Array, Box, Session, Ticks, box_text, regular_grid
 from .chunks import ChunkedArray, Stored
 from .flat import FlatArray, dense_strides
 from .locations import LocalLocation, Location
@@ -34,14 +34,24 @@ _FILTERS = {
 SMALL_CHUNK_BYTES = 2**15  # below this, HDF5's own loop over unfiltered chunks beats ours
 
 
-@contextmanager
-def open_file(location: Location) -> Iterator[h5py.File]:
+def _open_for_reading(location: Location) -> h5py.File:
     try:
-        file = h5py.File(as_file(location), "r")
+        return h5py.File(as_file(location), "r")
+    except StreamPCAError:
+        raise
     except OSError as error:
         raise ReadError(f"{location.name} cannot be opened as HDF5: {error}") from None
-    with file:
-        yield file
+
+
+@contextmanager
+def open_file(location: Location) -> Iterator[h5py.File]:
+    with _open_for_reading(location) as file:
+        try:
+            yield file
+        except (RuntimeError, OSError) as error:  # as h5py reports a broken structure
+            if isinstance(error, StreamPCAError):
+                raise
+            raise ReadError(f"{location.name} is damaged: {error}") from None
 
 
 def _local_file(file: h5py.File) -> LocalLocation | None:
@@ -53,6 +63,22 @@ def _local_file(file: h5py.File) -> LocalLocation | None:
     if file.id.get_intent() & h5py.h5f.ACC_RDWR:
         file.flush()  # this process has it open for writing, and may hold data back
     return LocalLocation(os.path.abspath(file.filename))
+
+
+def _can_reopen(dataset: h5py.Dataset) -> bool:
+    """HDF5 refuses to open a file again in another mode, and rewrites one open for writing."""
+    file, usual = dataset.file.id, h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    same_locking = file.get_access_plist().get_file_locking() == usual.get_file_locking()
+    return bool(dataset.name) and file.get_intent() == h5py.h5f.ACC_RDONLY and same_locking
+
+
+def _fill_value(dataset: h5py.Dataset) -> Any:
+    defined = dataset.id.get_create_plist().fill_value_defined()
+    return 0 if defined == h5py.h5d.FILL_VALUE_UNDEFINED else dataset.fillvalue
+
+
+def _chunk_counts(dataset: h5py.Dataset) -> list[int]:
+    return list(map(ceil_div, dataset.shape, dataset.chunks))
 
 
 class Hdf5Node(Node):
@@ -84,7 +110,9 @@ class Hdf5Node(Node):
     def dead_link(self, path: str) -> str | None:
         """What the link at `path` points to, given that nothing is there."""
         link = self.item.get(path, getlink=True) if isinstance(self.item, h5py.Group) else None
-        return f"{link.filename}:{link.path}" if isinstance(link, h5py.ExternalLink) else None
+        if isinstance(link, h5py.ExternalLink):
+            return f"{link.filename}:{link.path}"
+        return link.path if isinstance(link, h5py.SoftLink) else None
 
     @property
     def dims(self) -> tuple[str, ...] | None:
@@ -111,7 +139,10 @@ class _ChunkTable:
         )
         table = np.frombuffer(rows, np.int64).reshape(-1, 3 + dataset.ndim)
         table = table[(table[:, 3:] < dataset.shape).all(axis=1)]
-        self.steps = dense_strides(list(map(ceil_div, dataset.shape, dataset.chunks)), 1)
+        self.steps = dense_strides(_chunk_counts(dataset), 1)
+        self.complete = len(table) == math.prod(_chunk_counts(dataset))
+        if math.prod(_chunk_counts(dataset)) >= 2**63:
+            raise RuntimeError(f"its shape {dataset.shape} has more chunks than a file can hold")
         keys = table[:, 3:] // dataset.chunks @ np.array(self.steps, np.int64)
         order = np.argsort(keys)
         self.keys, self.entries = keys[order], table[order, :3]
@@ -126,21 +157,13 @@ class Hdf5Chunks(ChunkedArray):
     def __init__(
         self, dataset: h5py.Dataset, name: str, location: Location, filters: list[str]
     ) -> None:
-        self.name, self.location, self.shape, self.dtype = (
-            name,
-            location,
-            dataset.shape,
-            dataset.dtype,
-        )
+        self.name, self.location = name, location
+        self.shape, self.dtype = dataset.shape, dataset.dtype
         self.watch(location)
-        self.describe(
-            regular_grid(self.shape, dataset.chunks),
-            filters,
-            dataset.fillvalue,
-            range(dataset.ndim),
-        )
+        ticks = regular_grid(self.shape, dataset.chunks)
+        self.describe(ticks, filters, _fill_value(dataset), range(dataset.ndim))
         self.table = _ChunkTable(dataset)
-        self.index_bytes = 100 * len(self.table.keys)
+        self.complete, self.index_bytes = self.table.complete, 100 * len(self.table.keys)
         if dataset.file.userblock_size and len(self.table.keys):
             # Older HDF5 builds leave the user block out of chunk addresses.
             first = dataset.id.get_chunk_info(0)
@@ -167,27 +190,35 @@ class Hdf5Dataset(Array):
     def __init__(self, dataset: h5py.Dataset, name: str, location: Location | None) -> None:
         self.name, self.shape, self.dtype = name, dataset.shape or (), dataset.dtype
         self.location, self.path, self.chunks = location, dataset.name, dataset.chunks
-        self.handle = None if location else dataset
+        self.handle = None if location and _can_reopen(dataset) else dataset
         self.portable = False
         if location:
             self.watch(location)
         self.table: _ChunkTable | None = None
         self.empty = not (dataset.id.get_storage_size() or dataset.is_virtual or dataset.external)
-        if self.chunks and dataset.id.get_num_chunks() < math.prod(
-            map(ceil_div, self.shape, self.chunks)
-        ):
+        if self.chunks and dataset.id.get_num_chunks() < math.prod(_chunk_counts(dataset)):
             self.table = _ChunkTable(dataset)
+        self.complete = not (self.table or self.empty)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"handle": None}
 
     @cached_property
     def grid(self) -> tuple[Ticks, ...]:
         return regular_grid(self.shape, self.chunks or [1] * len(self.shape))
 
+    @property
+    def chunk_grid(self) -> tuple[Ticks, ...]:
+        return self.grid if self.chunks else super().chunk_grid
+
     def _open(self, session: Session) -> h5py.Dataset:
         import hdf5plugin  # noqa: F401  registers the filters, in whichever process reads
 
-        if self.location is None:
+        if self.handle:  # false once it is closed
             return self.handle
-        return session.enter_context(open_file(self.location))[self.path]
+        if self.location is None:
+            raise ReadError(f"{self.name} belongs to an h5py file that has been closed")
+        return session.enter_context(_open_for_reading(self.location))[self.path]
 
     def written(self, box: Box, session: Session) -> bool:
         return any(map(self.table.find, self.chunks_in(box))) if self.table else not self.empty
@@ -195,21 +226,17 @@ class Hdf5Dataset(Array):
     def read(self, box: Box, session: Session) -> np.ndarray:
         dataset = session.keep(self, lambda: self._open(session))
         if self.table:
-            session.tally.absent_chunks += sum(
-                not self.table.find(at) for at in self.chunks_in(box)
-            )
+            found = map(self.table.find, self.chunks_in(box))
+            session.tally.absent_chunks += sum(entry is None for entry in found)
         else:
             session.tally.absent_chunks += self.empty
-        touched = (cells(ticks, part) for ticks, part in zip(self.grid, box, strict=True))
-        session.tally.values += math.prod(
-            min(ticks[along.stop], size) - ticks[along.start]
-            for ticks, along, size in zip(self.grid, touched, self.shape, strict=True)
-        )
+        session.tally.values += self.touched(box)
         try:
             return np.asarray(dataset[box])
         except OSError as error:
-            where = ", ".join(f"{part.start}:{part.stop}" for part in box)
-            raise ReadError(f"{self.name}: [{where}] cannot be decoded: {error}") from None
+            lacking = [code for code in _filter_codes(dataset) if not h5py.h5z.filter_avail(code)]
+            reason = f"the plugin for HDF5 filter {lacking[0]} is missing" if lacking else error
+            raise ReadError(f"{self.name}: {box_text(box)} cannot be decoded: {reason}") from None
 
     def read_bytes(self, size: Sequence[int], threads: int) -> int:
         held = 2 * super().read_bytes(size, threads) + 2**23
@@ -219,10 +246,23 @@ class Hdf5Dataset(Array):
         return held + 3 * super().read_bytes(self.chunks, threads) + 6000 * count
 
 
-def _filters(dataset: h5py.Dataset) -> list[str]:
+def _filter_codes(dataset: h5py.Dataset) -> list[int]:
     creation = dataset.id.get_create_plist()
-    stages = (creation.get_filter(stage) for stage in range(creation.get_nfilters()))
-    return [_FILTERS.get(code, "unknown") for code, *_ in stages]
+    return [creation.get_filter(stage)[0] for stage in range(creation.get_nfilters())]
+
+
+def _virtual(dataset: h5py.Dataset, name: str, location: Location | None, nested: bool) -> Array:
+    by_h5py = Hdf5Dataset(dataset, name, location)
+    mappings = virtual_mappings(
+        dataset, name, lambda item, label: describe(item, label, None, True)
+    )
+    if mappings.sources:
+        by_h5py.rest_on(mappings.sources)
+        by_h5py.portable &= location is not None
+        by_h5py.complete = True  # HDF5 does not tell what it filled in
+    if nested or not mappings.simple:
+        return by_h5py
+    return VirtualArray(by_h5py, _fill_value(dataset), mappings.placements)
 
 
 def describe(
@@ -231,20 +271,17 @@ def describe(
     """The fastest reader that fully understands a dataset's layout."""
     location = remote or _local_file(dataset.file)
     if dataset.is_virtual:
-        by_h5py = Hdf5Dataset(dataset, name, location)
-        mappings = virtual_mappings(dataset, name, remote, lambda d, n: describe(d, n, nested=True))
-        if mappings.sources:
-            by_h5py.rest_on(mappings.sources)
-        if nested or not mappings.simple:
-            return by_h5py
-        return VirtualArray(by_h5py, dataset.fillvalue, mappings)
+        if remote:
+            raise UnsupportedDataError(
+                f"{name} is a virtual dataset; give its source files' URLs instead"
+            )
+        return _virtual(dataset, name, location, nested)
     # The dtype can hide a narrower stored type, such as 12 bits in 16.
-    as_stored = dataset.dtype.kind in "biuf" and dataset.id.get_type() == h5py.h5t.py_create(
-        dataset.dtype
-    )
+    numeric = dataset.dtype.kind in "biuf"
+    as_stored = numeric and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
     if location and as_stored and dataset.shape and dataset.size and not dataset.external:
         if dataset.chunks:
-            filters = _filters(dataset)
+            filters = [_FILTERS.get(code, "unknown") for code in _filter_codes(dataset)]
             large = math.prod(dataset.chunks) * dataset.dtype.itemsize >= SMALL_CHUNK_BYTES
             if codecs.can_decode(filters) and (filters or large or remote):
                 return Hdf5Chunks(dataset, name, location, filters)

@@ -3,10 +3,11 @@
 import os
 import struct
 import zipfile
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,7 @@ class Location(ABC):
 
     remote = False
     portable = True  # whether another process can use it
+    seekable = True  # whether reading a range of a file in it costs only that range
 
     @property
     @abstractmethod
@@ -37,7 +39,7 @@ class Location(ABC):
     def read(
         self, start: int = 0, size: int | None = None, space: Workspace | None = None
     ) -> Bytes:
-        """Up to `size` bytes, perhaps in a buffer of `space`. A negative `start` is from the end."""
+        """Up to `size` bytes, perhaps in a buffer of `space`. `start` < 0 counts from the end."""
 
     @abstractmethod
     def children(self) -> list[str]: ...
@@ -64,8 +66,11 @@ class Location(ABC):
 
     def whole(self, data: Bytes, start: int, size: int) -> Bytes:
         if len(data) < size:
-            raise ReadError(f"{self.name} is truncated: it ends before byte {start + size}")
+            raise self.truncated(start + size)
         return data
+
+    def truncated(self, end: int) -> ReadError:
+        return ReadError(f"{self.name} is truncated: it ends before byte {end}")
 
     def absent(self) -> NotFoundError:
         return NotFoundError(f"{self.name} does not exist")
@@ -97,14 +102,11 @@ class LocalLocation(Location):
     ) -> Bytes:
         try:
             with open(self.path, "rb", buffering=0) as file:
-                length = file.seek(0, os.SEEK_END)
-                start = max(0, length + start) if start < 0 else min(start, length)
-                size = length - start if size is None else min(size, length - start)
+                start, size = _clamped(start, size, file.seek(0, os.SEEK_END))
+                if space is None:
+                    return _fill(file, start, np.empty(size, np.uint8))
                 # Asking for a little more spares a new buffer for each slightly larger chunk.
-                room = (size | 0xFFFF) + 1
-                out = (
-                    space.buffer("stored", [room], np.uint8) if space else np.empty(size, np.uint8)
-                )
+                out = space.buffer("stored", [(size | 0xFFFF) + 1], np.uint8)
                 return _fill(file, start, out[:size])
         except OSError as error:
             raise self._failure(error) from None
@@ -112,13 +114,12 @@ class LocalLocation(Location):
     def read_runs(self, starts: Sequence[int], out: Bytes) -> None:
         try:
             with open(self.path, "rb", buffering=0) as file:
-                short = [
-                    s for s, run in zip(starts, out, strict=True) if _fill(file, s, run) is not run
-                ]
+                runs = zip(starts, out, strict=True)
+                short = [start for start, run in runs if len(_fill(file, start, run)) < len(run)]
         except OSError as error:
             raise self._failure(error) from None
         if short:
-            self.whole(out[0, :0], short[0], out.shape[1])
+            raise self.truncated(short[0] + out.shape[1])
 
     def children(self) -> list[str]:
         return sorted(os.listdir(self.path))
@@ -137,6 +138,12 @@ class LocalLocation(Location):
                 yield name, LocalLocation(os.path.join(folder, name)).stamp()
 
 
+def _clamped(start: int, size: int | None, length: int) -> tuple[int, int]:
+    """The start and size of the part of a range that lies in a file of this length."""
+    start = max(0, length + start) if start < 0 else min(start, length)
+    return start, length - start if size is None else min(size, length - start)
+
+
 def _fill(file: Any, start: int, out: Bytes) -> Bytes:
     """`out` itself, filled, or as much of it as the file had."""
     file.seek(start)
@@ -149,12 +156,20 @@ def _fill(file: Any, start: int, out: Bytes) -> Bytes:
     return out
 
 
+class _Member(NamedTuple):
+    header: int
+    stored_size: int
+    size: int
+    method: int
+    checksum: int
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class ZipLocation(Location):
     """A member or folder of a zip. The directory is read once; members are then read by range."""
 
     archive: Location
-    members: dict[str, tuple[int, int, int, int, int]] = field(repr=False)
+    members: dict[str, _Member] = field(repr=False)
     key: str = ""
 
     @classmethod
@@ -167,7 +182,9 @@ class ZipLocation(Location):
             raise ReadError(f"{archive.name} is a truncated or damaged zip: {error}") from None
         # Where a name repeats, the last entry is the one in force.
         members = {
-            e.filename: (e.header_offset, e.compress_size, e.file_size, e.compress_type, e.CRC)
+            e.filename: _Member(
+                e.header_offset, e.compress_size, e.file_size, e.compress_type, e.CRC
+            )
             for e in entries
             if not e.is_dir() and not e.filename.startswith("__MACOSX/")
         }
@@ -176,6 +193,14 @@ class ZipLocation(Location):
     @property
     def remote(self) -> bool:  # type: ignore[override]
         return self.archive.remote
+
+    @property
+    def seekable(self) -> bool:  # type: ignore[override]
+        return all(self.members[name].method == zipfile.ZIP_STORED for name in self._below())
+
+    def _below(self) -> Iterator[str]:
+        prefix = f"{self.key}/".lstrip("/")
+        return (name for name in self.members if name.startswith(prefix))
 
     @property
     def name(self) -> str:
@@ -197,25 +222,26 @@ class ZipLocation(Location):
         header, stored, length, method, checksum = self.members[self.key]
         sizes = self.archive.whole(self.archive.read(header + 26, 4), header + 26, 4)
         body = header + 30 + sum(struct.unpack("<HH", sizes.tobytes()))
-        start = max(0, length + start) if start < 0 else min(start, length)
-        size = length - start if size is None else min(size, length - start)
+        start, size = _clamped(start, size, length)
         if method == zipfile.ZIP_STORED and size < length:
             return self.archive.read(body + start, size, space)
         if method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ReadError(f"{self.name} uses zip method {method}; unzip the archive first")
         data = self.archive.read(body, stored, space)
-        if method == zipfile.ZIP_DEFLATED:
-            try:
+        try:
+            if start + size < length:  # only as far as needed, so that a bomb stays small
+                head = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data.data, start + size + 1)
+                return np.frombuffer(head, np.uint8)[start : start + size]
+            if method == zipfile.ZIP_DEFLATED:
                 data = imagecodecs.deflate_decode(data, raw=True, out=np.empty(length, np.uint8))
-            except RuntimeError as error:
-                raise ReadError(f"{self.name} is damaged: {error}") from None
+        except (RuntimeError, zlib.error) as error:
+            raise ReadError(f"{self.name} is damaged: {error}") from None
         if imagecodecs.deflate_crc32(data) != checksum:
             raise ReadError(f"{self.name} is damaged: it fails the zip's checksum")
         return data[start : start + size]
 
     def children(self) -> list[str]:
-        prefix = f"{self.key}/".lstrip("/")
-        below = (name[len(prefix) :] for name in self.members if name.startswith(prefix))
+        below = (name.removeprefix(f"{self.key}/") for name in self._below())
         return sorted({name.partition("/")[0] for name in below})
 
     def stamp(self) -> tuple[Any, ...]:

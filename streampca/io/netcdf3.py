@@ -23,25 +23,22 @@ class _Header:
     """
 
     def __init__(self, head: bytes) -> None:
-        self.stream = io.BytesIO(head)
-        version = self.bytes(4)[3]
-        self.count_format, self.offset_format = (
-            ">q" if version == 5 else ">i",
-            ">i" if version == 1 else ">q",
-        )
+        self.stream, self.length = io.BytesIO(head), len(head)
+        version = self.take(4)[3]
+        self.count_format = ">q" if version == 5 else ">i"
+        self.offset_format = ">i" if version == 1 else ">q"
 
-    def bytes(self, size: int) -> bytes:
-        data = self.stream.read(round_up(size, 4))
-        if size < 0 or len(data) < size:
+    def take(self, size: int) -> bytes:
+        if not 0 <= size <= self.length - self.stream.tell():
             raise EOFError
-        return data[:size]
+        return self.stream.read(round_up(size, 4))[:size]
 
     def number(self, form: str = "") -> int:
         form = form or self.count_format
-        return int(struct.unpack(form, self.bytes(struct.calcsize(form)))[0])
+        return int(struct.unpack(form, self.take(struct.calcsize(form)))[0])
 
     def name(self) -> str:
-        return self.bytes(self.number()).decode(errors="replace")
+        return self.take(self.number()).decode(errors="replace")
 
     def entries(self) -> range:
         self.number(">i")  # the list's tag
@@ -54,7 +51,7 @@ class _Header:
         found: dict[str, Any] = {}
         for _ in self.entries():
             name, dtype = self.name(), self.dtype()
-            data = self.bytes(self.number() * dtype.itemsize)
+            data = self.take(self.number() * dtype.itemsize)
             found[name] = data.rstrip(b"\0") if dtype.kind == "S" else np.frombuffer(data, dtype)
         return found
 
@@ -66,12 +63,9 @@ def _parse(location: Location, header: _Header) -> Node:
     variables, record_bytes = [], []
     for _ in header.entries():
         name, axes = header.name(), [dims[header.number()] for _ in range(header.number())]
-        attrs, dtype, _, offset = (
-            header.attributes(),
-            header.dtype(),
-            header.number(),
-            header.number(header.offset_format),
-        )
+        attrs, dtype = header.attributes(), header.dtype()
+        header.number()  # the variable's size, which overflows for large ones
+        offset = header.number(header.offset_format)
         variables.append((name, axes, attrs, dtype, offset))
         if axes and not axes[0][1]:  # a length of 0 marks the record dimension
             record_bytes.append(math.prod(size for _, size in axes[1:]) * dtype.itemsize)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -11,14 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import DataError
+from ..errors import DataError, MemoryLimitError
 from ..kernels.blocks import Matrix
 from ..kernels.dense import row_slices
-from ..sizes import ceil_div
-from .arrays import Array, Box, Session, Ticks, cells, extent, largest_step
+from ..sizes import ceil_div, format_size
+from .arrays import Array, Box, Session, Ticks, cut, extent, largest_step
 from .labels import Packing
 
 Wanted = Callable[[int, int], bool]  # whether any row in a range is in use
+Rows = range | np.ndarray  # rising
+SELECTION_BYTES = 32  # for each row, while a mask is turned into chosen rows
 
 
 class Limits(NamedTuple):
@@ -42,11 +45,8 @@ class Edges:
 
     def floor(self, row: int) -> int:
         inside = row % self.period
-        return (
-            row
-            - inside
-            + self.ticks[bisect_right(self.ticks, inside // self.stride) - 1] * self.stride
-        )
+        tick = self.ticks[bisect_right(self.ticks, inside // self.stride) - 1]
+        return row - inside + tick * self.stride
 
     def after(self, row: int) -> int:
         inside = row % self.period
@@ -80,7 +80,8 @@ class Part(ABC):
     def edges(self) -> Edges: ...
 
     @abstractmethod
-    def transposed(self) -> "Part": ...
+    def transposed(self, chosen: Rows | None = None) -> "Part":
+        """`chosen` are the rows in use, which become columns."""
 
     @abstractmethod
     def blocks(
@@ -120,15 +121,34 @@ def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
         yield from ((slice(last, last + 1), *box) for box in boxes(shape[1:], 0, tail))
 
 
+def count_before(rows: Rows, row: int) -> int:
+    return bisect_left(rows, row)  # type: ignore[arg-type]
+
+
+def _runs(shape: Sequence[int], box: Box) -> Iterator[tuple[int, int]]:
+    """The ranges that a box makes up once `shape` is flattened."""
+    if not box:
+        yield 0, 1
+        return
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    for index in itertools.product(*(range(part.start, part.stop) for part in box[:-1])):
+        offset = sum(map(operator.mul, index, strides))
+        yield offset + box[-1].start, offset + box[-1].stop
+
+
 @dataclass(frozen=True, eq=False)
 class DensePart(Part):
-    """`guarded_axes` index the samples that must have been written; None accepts fill values."""
+    """`guarded_axes` index the samples that must have been written; None accepts fill values.
+
+    `chosen_columns` are the samples in use, in a part that was transposed.
+    """
 
     array: Array
     row_axes: tuple[int, ...]
     column_axes: tuple[int, ...]
     packing: Packing | None = None
     guarded_axes: tuple[int, ...] | None = None
+    chosen_columns: Rows | None = None
 
     def __post_init__(self) -> None:
         sizes = (
@@ -155,8 +175,9 @@ class DensePart(Part):
                 return Edges(ticks, stride, size * stride)
         return Edges(range(self.shape[0] + 1), 1, max(1, self.shape[0]))
 
-    def transposed(self) -> Part:
-        return replace(self, row_axes=self.column_axes, column_axes=self.row_axes)
+    def transposed(self, chosen: Rows | None = None) -> Part:
+        rows, columns = self.column_axes, self.row_axes
+        return replace(self, row_axes=rows, column_axes=columns, chosen_columns=chosen)
 
     def _across(self, axes: Sequence[int], parts: Sequence[slice]) -> Box:
         """The box that has these slices on these axes, and everything on the others."""
@@ -176,47 +197,47 @@ class DensePart(Part):
                     self._refuse_unwritten(box, self.guarded_axes, session, wanted)
                 band = values.transpose(self.row_axes + self.column_axes).reshape(-1, self.shape[1])
                 for piece in row_slices(len(band), limits.block_rows):
-                    yield (
-                        first + piece.start,
-                        self.packing.decode(band[piece]) if self.packing else band[piece],
-                    )
+                    block = self.packing.decode(band[piece]) if self.packing else band[piece]
+                    yield first + piece.start, block
                 first += len(band)
 
     def _unwritten(self, box: Box, axes: Sequence[int], session: Session) -> Iterator[Box]:
         """The boxes of samples, within `box`, none of whose chunks exist."""
-        grid = self.array.chunk_grid
-        for index in itertools.product(*(cells(grid[axis], box[axis]) for axis in axes)):
-            samples = tuple(
-                slice(
-                    max(grid[axis][cell], box[axis].start),
-                    min(grid[axis][cell + 1], box[axis].stop),
-                )
-                for axis, cell in zip(axes, index, strict=True)
-            )
+        along = (cut(self.array.chunk_grid[axis], box[axis]) for axis in axes)
+        for samples in itertools.product(*along):
             if not self.array.written(self._across(axes, samples), session):
                 yield samples
+
+    def _column_wanted(self, first: int, last: int) -> bool:
+        chosen = self.chosen_columns
+        return chosen is None or count_before(chosen, first) < count_before(chosen, last)
 
     def _refuse_unwritten(
         self, box: Box, axes: Sequence[int], session: Session, wanted: Wanted
     ) -> None:
         shape = [self.array.shape[axis] for axis in axes]
+        in_use = wanted if axes == self.row_axes else self._column_wanted
         for samples in self._unwritten(box, axes, session):
-            corners = [part.start for part in samples], [part.stop - 1 for part in samples]
-            first, last = (
-                sum(i * math.prod(shape[a + 1 :]) for a, i in enumerate(c)) for c in corners
-            )
-            if axes == self.row_axes and not wanted(first, last + 1):
-                continue
-            self.array.verify()  # a store that has gone is the better explanation
-            raise DataError(
-                f"{self.name}: rows {first} to {last} have no stored chunk, so they are fill values "
-                'or an unfinished copy. Pass unwritten="fill" to read them as the fill value, '
-                'or unwritten="skip" to leave them out'
-            )
+            for first, last in _runs(shape, samples):
+                if in_use(first, last):
+                    self.array.verify()  # a store that has gone is the better explanation
+                    raise DataError(
+                        f"{self.name}: rows {first} to {last - 1} have no stored chunk, so they "
+                        'are fill values or an unfinished copy. Pass unwritten="fill" to read '
+                        'them as the fill value, or unwritten="skip" to leave them out'
+                    )
 
     def written_rows(self) -> np.ndarray | None:
-        if not self.array.stamps or type(self.array).written is Array.written:
+        if self.array.complete:
             return None
+        import psutil
+
+        if (needed := SELECTION_BYTES * self.shape[0]) > psutil.virtual_memory().total:
+            raise MemoryLimitError(
+                f'{self.name} claims {self.shape[0]:,} samples, so unwritten="skip" needs '
+                f"{format_size(needed)}, which is more than this machine has. "
+                "Choose the written ones with `samples` instead"
+            )
         written = np.ones(self._row_shape, bool)
         with Session() as session:
             for samples in self._unwritten(self.array.everything, self.row_axes, session):

@@ -10,43 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DataError, OptionError, listing
+from ..errors import DataError
 from ..kernels.blocks import Block, Matrix
 from ..kernels.workspace import Workspace
 from .arrays import Array, Session, Tally
 from .labels import Labels
-from .parts import Limits, Part
+from .parts import Limits, Part, count_before
+from .selections import selection
 
 Span = tuple[int, int]
-
-
-def selection(choice: Any, labels: Sequence[Labels], option: str) -> range | np.ndarray:
-    """The positions that `samples` or `features` picks, in the order given."""
-    size = sum(math.prod(part.shape) for part in labels)
-    if isinstance(choice, slice):
-        return range(size)[choice]
-    if isinstance(choice, str):
-        flags = [{flag.name: flag for flag in part.flags} for part in labels]
-        if not all(choice in columns for columns in flags):
-            raise OptionError(
-                f"{option}={choice!r} is not a boolean column of the data; "
-                f"it has: {listing(flags[0]) or 'none'}"
-            )
-        choice = np.concatenate([columns[choice].load() for columns in flags])
-    values = np.asarray(choice)
-    if values.dtype == bool:
-        if values.size != size:
-            raise OptionError(
-                f"{option} is a mask of shape {values.shape}, but there are {size} {option}"
-            )
-        return np.flatnonzero(values)
-    if values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
-        raise OptionError(
-            f"{option} must be a boolean mask, a slice or integers, not {values.dtype} {values.shape}"
-        )
-    if len(outside := values[(values < -size) | (values >= size)]):
-        raise OptionError(f"{option} has the index {outside[0]}, but there are {size} {option}")
-    return values.astype(np.intp) % max(1, size)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,9 +56,8 @@ class Source:
 
     @property
     def shape(self) -> tuple[Any, int]:
-        return self.stored_rows if self.chosen is None else len(self.chosen), math.prod(
-            self.features.shape
-        )
+        rows = self.stored_rows if self.chosen is None else len(self.chosen)
+        return rows, math.prod(self.features.shape)
 
     @property
     def sample_shape(self) -> tuple[Any, ...]:
@@ -154,7 +125,8 @@ class Source:
         rows = selection(samples, labels, "samples")
         if self.chosen is not None:
             rows = self.rows_in_order()[np.asarray(rows, np.intp)]
-        if rows.step > 0 if isinstance(rows, range) else (np.diff(rows) >= 0).all():
+        rising = rows.step > 0 if isinstance(rows, range) else (np.diff(rows) >= 0).all()
+        if rising:
             return replace(self, chosen=rows, order=None)
         order = np.argsort(rows, kind="stable")
         return replace(self, chosen=np.asarray(rows)[order], order=order)
@@ -166,7 +138,8 @@ class Source:
 
     def transposed(self) -> "Source":
         """The features of a single part as rows, with all of its samples as columns."""
-        return Source([self.parts[0].transposed()], [self.features], self.sample_labels[0])
+        part = self.parts[0].transposed(self.chosen)
+        return Source([part], [self.features], self.sample_labels[0])
 
     def paths(self) -> list[str]:
         """The local files and stores behind the data, which no output may replace."""
@@ -225,7 +198,7 @@ class Source:
 
     def position(self, row: int) -> int:
         """How many of the samples in use come before a stored row."""
-        return row if self.chosen is None else bisect_left(self.chosen, row)  # type: ignore[arg-type]
+        return row if self.chosen is None else count_before(self.chosen, row)
 
     def in_use(self, data: Matrix, origin: str, first: int, offset: int) -> Block:
         """The block of the rows in use, from those that begin at `first` in a part."""
@@ -248,9 +221,8 @@ class Source:
         self, span: Span, limits: Limits, space: Workspace, tally: Tally, inputs: Sequence[Any] = ()
     ) -> Iterator[Block]:
         """The blocks of a span, each valid until the next."""
-        for at in range(
-            bisect_right(self.offsets, span[0]) - 1, bisect_left(self.offsets, span[1])
-        ):
+        touched = range(bisect_right(self.offsets, span[0]) - 1, bisect_left(self.offsets, span[1]))
+        for at in touched:
             part, offset = self.parts[at], self.offsets[at]
             start, stop = max(span[0] - offset, 0), min(span[1] - offset, part.shape[0])
 
@@ -275,7 +247,8 @@ def stack(sources: Sequence[Source]) -> Source:
     for source in sources[1:]:
         if difference := first.difference(source.features.loaded()):
             raise DataError(
-                f"{sources[0].name} and {source.name} cannot be stacked: their features have {difference}"
+                f"{sources[0].name} and {source.name} cannot be stacked: "
+                f"their features have {difference}"
             )
     stacked = Source(
         [part for source in sources for part in source.parts],

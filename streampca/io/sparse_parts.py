@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,10 +11,20 @@ from ..kernels import sparse
 from ..kernels.blocks import Matrix
 from ..kernels.dense import row_slices
 from ..sizes import ceil_div, round_up
-from .arrays import Array, Session, cells, largest_step
-from .parts import Edges, Limits, Part, Wanted
+from .arrays import Array, MemoryArray, Session, cells, largest_step
+from .parts import Edges, Limits, Part, Rows, Wanted
 
-SCAN_ENTRIES = 2**19
+SCAN_LINES, SCAN_ENTRIES = 2**16, 2**19
+ROW_BINS = 2**16  # in which the entries of a CSC matrix are counted
+
+
+class _Lines(NamedTuple):
+    """Consecutive rows of a CSR matrix or columns of a CSC one. `indptr` begins at 0."""
+
+    first: int
+    data: np.ndarray
+    indices: np.ndarray
+    indptr: np.ndarray
 
 
 class _Forward:
@@ -32,7 +43,8 @@ class _Forward:
             ticks, first = self.array.grid[0], start + len(kept)
             last = min(ticks[cells(ticks, slice(first, stop)).stop], self.array.shape[0])
             fresh = self.array.read((slice(first, last),), self.session)
-            copied = len(kept) or self.array.stamps  # a stored array's buffer is reused
+            # A stored array's buffer is reused.
+            copied = len(kept) or not isinstance(self.array, MemoryArray)
             self.start, self.held = start, np.concatenate([kept, fresh]) if copied else fresh
         return self.held[start - self.start : stop - self.start]
 
@@ -79,14 +91,13 @@ class SparsePart(Part):
         rows = max(1, self.shape[0])
         return Edges(range(0, rows + 1, 1 if self.by_rows else rows), 1, rows)
 
-    def transposed(self) -> Part:
+    def transposed(self, chosen: Rows | None = None) -> Part:
         return replace(self, shape=(self.shape[1], self.shape[0]), by_rows=not self.by_rows)
 
     def _entries(self, rows: int) -> int:
         """The most entries to hold in place of `rows` rows, which may be fuller than average."""
-        return min(
-            self.stored_values, 5 * rows * self.stored_values // (4 * max(1, self.shape[0])) + 1
-        )
+        average = rows * self.stored_values // max(1, self.shape[0])
+        return min(self.stored_values, average + average // 4 + 1)
 
     def _stored_lines(
         self,
@@ -96,8 +107,10 @@ class SparsePart(Part):
         most_entries: int,
         session: Session,
         wanted: Wanted,
-    ) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
-        uncounted = session.enter_context(Session(session.space))
+    ) -> Iterator[_Lines]:
+        # Only `data` counts towards the passes made.
+        uncounted = session.keep(self, lambda: session.enter_context(Session(session.space)))
+        uncounted.tally.absent_chunks = 0
         data = _Forward(self.data, session)
         indices, indptr = _Forward(self.indices, uncounted), _Forward(self.indptr, uncounted)
         while start < stop:
@@ -113,27 +126,28 @@ class SparsePart(Part):
             count = max(1, int(bounds.searchsorted(bounds[0] + most_entries, "right")) - 1)
             if wanted(start, start + count):
                 first, last = int(bounds[0]), int(bounds[count])
-                yield (
-                    start,
-                    data.take(first, last),
-                    indices.take(first, last),
-                    bounds[: count + 1] - first,
-                )
+                values, positions = data.take(first, last), indices.take(first, last)
+                yield _Lines(start, values, positions, bounds[: count + 1] - first)
             start += count
         session.tally.absent_chunks += uncounted.tally.absent_chunks
 
-    def _place(self, first: int, indptr: np.ndarray) -> str:
-        return f"{self.name}, {'rows' if self.by_rows else 'columns'} {first} to {first + len(indptr) - 2}"
+    def _place(self, lines: _Lines) -> str:
+        kind, last = "rows" if self.by_rows else "columns", lines.first + len(lines.indptr) - 2
+        return f"{self.name}, {kind} {lines.first} to {last}"
+
+    def _checked(self, lines: _Lines) -> Matrix:
+        length, place = self._lines[1], self._place(lines)
+        return sparse.checked(lines.data, lines.indices, lines.indptr, length, place)
 
     def blocks(
         self, start: int, stop: int, limits: Limits, session: Session, wanted: Wanted
     ) -> Iterator[tuple[int, Matrix]]:
         if self.by_rows:
             entries = self._entries(limits.block_rows)
-            for first, *lines in self._stored_lines(
+            for lines in self._stored_lines(
                 start, stop, limits.block_rows, entries, session, wanted
             ):
-                yield first, sparse.checked(*lines, self.shape[1], self._place(first, lines[2]))  # type: ignore[call-arg]
+                yield lines.first, self._checked(lines)
             return
         for first, last in self._bands(start, stop, self._entries(limits.band_rows), session):
             if wanted(first, last):
@@ -142,14 +156,10 @@ class SparsePart(Part):
                     yield first + piece.start, band[piece]
                 del band
 
-    def _scan(
-        self, session: Session, columns: slice
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        for first, data, indices, indptr in self._stored_lines(
-            columns.start, columns.stop, 2**16, SCAN_ENTRIES, session, lambda *_: True
-        ):
-            sparse.check_indices(indices, self.shape[0], self._place(first, indptr))
-            yield data, indices, indptr
+    def _scan(self, session: Session) -> Iterator[_Lines]:
+        """All of a CSC matrix."""
+        columns = self.shape[1]
+        return self._stored_lines(0, columns, SCAN_LINES, SCAN_ENTRIES, session, lambda *_: True)
 
     def _bands(
         self, start: int, stop: int, entries: int, session: Session
@@ -158,10 +168,11 @@ class SparsePart(Part):
         if self.stored_values <= entries:
             yield start, stop
             return
-        width = ceil_div(self.shape[0], 2**16)
+        width = ceil_div(self.shape[0], ROW_BINS)
         counts = np.zeros(ceil_div(self.shape[0], width), np.int64)
-        for _, indices, _ in self._scan(session, slice(0, self.shape[1])):
-            counts += np.bincount(indices.astype(np.intp) // width, minlength=len(counts))
+        for lines in self._scan(session):
+            sparse.check_indices(lines.indices, self.shape[0], self._place(lines))
+            counts += np.bincount(lines.indices.astype(np.intp) // width, minlength=len(counts))
         totals = np.concatenate([[0], counts.cumsum()])
         while start < stop:
             fitting = int(totals.searchsorted(totals[start // width] + entries, "right")) - 1
@@ -174,29 +185,23 @@ class SparsePart(Part):
         from scipy.sparse import vstack
 
         pieces = []
-        for data, indices, indptr in self._scan(session, slice(0, self.shape[1])):
-            columns = sparse.checked(data, indices, indptr, self.shape[0], self.name)
+        for columns in map(self._checked, self._scan(session)):
             pieces.append(columns if last - first == self.shape[0] else columns[:, first:last])
         stacked = vstack(pieces, format="csr")
         del pieces
         return stacked.T.tocsr()
 
     def read_bytes(self, limits: Limits, threads: int) -> int:
-        entries = (
-            self._entries(limits.block_rows)
-            if self.by_rows
-            else min(SCAN_ENTRIES, self.stored_values)
-        )
+        scanned = min(SCAN_ENTRIES, self.stored_values)
+        entries = self._entries(limits.block_rows) if self.by_rows else scanned
         held = 16 * entries
         for array in (self.data, self.indices):
             step = largest_step(array.grid[0])
             size = round_up(entries, step) + step
-            held += array.read_bytes([size], threads) + (
-                2 * size * array.dtype.itemsize if array.stamps else 0
-            )
-        if not self.by_rows:
+            copies = 0 if isinstance(array, MemoryArray) else 2
+            held += array.read_bytes([size], threads) + copies * size * array.dtype.itemsize
+        if not self.by_rows:  # a band's pieces, their stack, and its transpose
             each = 4 + max(4, self.dtype.itemsize, 8 * (self.dtype.kind in "iu"))
-            held += 3 * each * self._entries(limits.band_rows) + 16 * min(
-                limits.band_rows, self.shape[0]
-            )
+            held += 3 * each * self._entries(limits.band_rows)
+            held += 16 * min(limits.band_rows, self.shape[0])
         return held

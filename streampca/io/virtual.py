@@ -8,28 +8,59 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from ..errors import ReadError, UnsupportedDataError
+from ..errors import ReadError
 from .arrays import Array, Box, Session, Ticks, cells, extent, largest_step
-from .locations import Location
+
+Describe = Callable[[h5py.Dataset, str], Array]
+
+
+def _long_axes(box: Box) -> list[int]:
+    return [axis for axis, size in enumerate(extent(box)) if size != 1]
+
+
+class Placement(NamedTuple):
+    """The box `inside` a source, which fills the box `target` of the virtual dataset."""
+
+    source: Array
+    inside: Box
+    target: Box
+
+    @property
+    def axes(self) -> dict[int, int]:
+        """The source's axis behind each axis of the target that is longer than 1."""
+        return dict(zip(_long_axes(self.target), _long_axes(self.inside), strict=True))
+
+    def marks(self, axis: int, grid: Sequence[Ticks]) -> list[int]:
+        """Where the target's ends, and the ticks of a source's grid, fall along an axis."""
+        start, stop, own = self.target[axis].start, self.target[axis].stop, self.axes.get(axis)
+        if own is None:
+            return [start, stop]
+        ticks, part = grid[own], self.inside[own]
+        return [start, *(ticks[cell] - part.start + start for cell in cells(ticks, part)[1:]), stop]
+
+    def is_chunked(self, axis: int) -> bool:
+        return axis in self.axes and largest_step(self.source.grid[self.axes[axis]]) > 1
+
+    def source_box(self, box: Box) -> Box:
+        """The box of the source that fills a box within the target."""
+        wanted = list(self.inside)
+        for axis, own in self.axes.items():
+            moved = self.inside[own].start - self.target[axis].start
+            wanted[own] = slice(box[axis].start + moved, box[axis].stop + moved)
+        return tuple(wanted)
 
 
 class Mappings(NamedTuple):
-    """Each source, and where both selections are plain boxes: (its box, the box that it fills)."""
+    """`simple` says that `placements` describe the whole dataset."""
 
     sources: list[Array]
-    boxes: list[tuple[Box, Box] | None]
-
-    @property
-    def simple(self) -> bool:
-        return bool(self.boxes) and all(self.boxes)
+    placements: list[Placement]
+    simple: bool
 
 
 def _source_paths(dataset: h5py.Dataset, name: str) -> Iterator[str]:
     """Where HDF5 looks for a source file, in its order."""
     own = os.path.abspath(dataset.file.filename)
-    if name == ".":
-        yield own
-        return
     if os.path.isabs(name):
         yield name
         name = os.path.basename(name)
@@ -52,98 +83,105 @@ def _box(space: Any, shape: Sequence[int]) -> Box | None:
     return tuple(slice(s, s + c * b) for s, c, b in zip(starts, counts, blocks, strict=True))
 
 
-def _long_axes(box: Box) -> list[int]:
-    return [axis for axis, size in enumerate(extent(box)) if size != 1]
+def _open_source(
+    dataset: h5py.Dataset, name: str, file_name: str, path: str, describe: Describe
+) -> Array:
+    label = f"{name} (source {file_name}:{path})"
+    try:
+        if file_name == ".":
+            return describe(dataset.file[path], label)
+        with h5py.File(next(filter(os.path.isfile, _source_paths(dataset, file_name)))) as file:
+            return describe(file[path], label)
+    except (StopIteration, KeyError, OSError) as error:
+        reason = f" ({error})" if isinstance(error, OSError) else ""
+        raise ReadError(
+            f"{name} is a virtual dataset whose source {file_name}:{path} is lost{reason}; "
+            "put it back beside the file"
+        ) from None
 
 
-def virtual_mappings(
-    dataset: h5py.Dataset, name: str, remote: Location | None, describe: Callable[[Any, str], Array]
-) -> Mappings:
-    if remote:
-        raise UnsupportedDataError(
-            f"{name} is a virtual dataset; give its source files' URLs instead"
-        )
-    found = Mappings([], [])
-    opened: dict[tuple[str, str], Array] = {}
+def _placement(source: Array, inside: Box, target: Box, dtype: np.dtype) -> Placement | None:
+    """None where HDF5 would have to reshape or convert the values."""
+    short = len(inside) != len(source.shape) or any(
+        part.stop > size for part, size in zip(inside, source.shape, strict=True)
+    )
+    if short or math.prod(extent(inside)) != math.prod(extent(target)):
+        raise ReadError(f"{source.name} has shape {source.shape}, not the one that was mapped")
+    lengths = [[size for size in extent(box) if size != 1] for box in (inside, target)]
+    same = lengths[0] == lengths[1] and source.dtype == dtype
+    return Placement(source, inside, target) if same else None
+
+
+def virtual_mappings(dataset: h5py.Dataset, name: str, describe: Describe) -> Mappings:
+    sources: dict[tuple[str, str], Array] = {}
+    placements: list[Placement | None] = []
     for target_space, file_name, path, source_space in dataset.virtual_sources():
-        if "%b" in file_name + path:  # an open-ended series, which ends at its first absent member
-            found.boxes.append(None)
+        if "%b" in (file_name + path).replace("%%", ""):
+            placements.append(None)  # an open-ended series, which ends at its first absent member
             continue
-        label = f"{file_name}:{path}"
-        if (file_name, path) not in opened:
-            try:
-                with h5py.File(
-                    next(filter(os.path.isfile, _source_paths(dataset, file_name))), "r"
-                ) as file:
-                    opened[file_name, path] = describe(file[path], f"{name} (source {label})")
-            except (StopIteration, KeyError, OSError) as error:
-                reason = f" ({error})" if isinstance(error, OSError) else ""
-                raise ReadError(
-                    f"{name} is a virtual dataset whose source {label} is lost{reason}; "
-                    "put it back beside the file"
-                ) from None
-        source = opened[file_name, path]
+        key = file_name.replace("%%", "%"), path.replace("%%", "%")
+        if key not in sources:
+            sources[key] = _open_source(dataset, name, *key, describe)
+        source = sources[key]
         inside, target = _box(source_space, source.shape), _box(target_space, dataset.shape)
-        if inside and target:
-            short = any(part.stop > size for part, size in zip(inside, source.shape, strict=True))
-            if short or math.prod(extent(inside)) != math.prod(extent(target)):
-                raise ReadError(
-                    f"{name}: source {label} has shape {source.shape}, not the one mapped"
-                )
-        lengths = [[extent(box)[a] for a in _long_axes(box)] for box in (inside, target) if box]
-        found.sources.append(source)
-        same = len(lengths) == 2 and lengths[0] == lengths[1] and source.dtype == dataset.dtype
-        found.boxes.append((inside, target) if inside and target and same else None)
-    return found
+        placements.append(
+            _placement(source, inside, target, dataset.dtype) if inside and target else None
+        )
+    simple = bool(placements) and all(placements)
+    return Mappings(list(sources.values()), list(filter(None, placements)), simple)
+
+
+def _uncovered(size: Sequence[int], boxes: Sequence[Box]) -> int:
+    """How many values of an array lie in none of some boxes, which may overlap."""
+    edges = [
+        sorted({0, length, *(end for box in boxes for end in (box[axis].start, box[axis].stop))})
+        for axis, length in enumerate(size)
+    ]
+    volumes = np.array(math.prod(np.ix_(*map(np.diff, edges))))
+    for box in boxes:
+        volumes[tuple(slice(at.start, at.stop) for at in map(cells, edges, box))] = 0
+    return int(volumes.sum())
 
 
 class VirtualArray(Array):
     """Boxes of other arrays, each read on its own chunk grid."""
 
-    def __init__(self, whole: Array, fill: Any, mappings: Mappings) -> None:
-        self.name, self.shape, self.dtype, self.fill = whole.name, whole.shape, whole.dtype, fill
+    def __init__(self, whole: Array, fill: Any, placements: Sequence[Placement]) -> None:
+        self.name, self.shape, self.dtype = whole.name, whole.shape, whole.dtype
+        self.fill, self.placements = fill, placements
         self.rest_on([whole])
-        self.sources = mappings.sources
-        self.boxes = [pair for pair in mappings.boxes if pair]
-        self.starts = np.array([[part.start for part in target] for _, target in self.boxes])
-        self.stops = np.array([[part.stop for part in target] for _, target in self.boxes])
-        self.grid = tuple(self._ticks(axis, False) for axis in range(len(self.shape)))
-        self._chunk_grid = tuple(self._ticks(axis, True) for axis in range(len(self.shape)))
+        self.complete = False
+        self.starts = np.array([[part.start for part in p.target] for p in placements])
+        self.stops = np.array([[part.stop for part in p.target] for p in placements])
+        axes = range(len(self.shape))
+        self.grid = tuple(map(self._reading_ticks, axes))
+        self._chunk_grid = tuple(map(self._stored_ticks, axes))
 
     @property
     def chunk_grid(self) -> tuple[Ticks, ...]:
         return self._chunk_grid
 
-    def _ticks(self, axis: int, stored: bool) -> Ticks:
-        marks = {0, self.shape[axis], *self.starts[:, axis].tolist(), *self.stops[:, axis].tolist()}
-        chunked = stored
-        for source, (inside, target) in zip(self.sources, self.boxes, strict=True):
-            if own := [
-                a for a, t in zip(_long_axes(inside), _long_axes(target), strict=True) if t == axis
-            ]:
-                ticks, part = (source.chunk_grid if stored else source.grid)[own[0]], inside[own[0]]
-                if source.stamps and (
-                    largest_step(ticks) > 1 or hasattr(source, "table") and stored
-                ):
-                    moved = target[axis].start - part.start
-                    marks.update(ticks[cell] + moved for cell in cells(ticks, part)[1:])
-                    chunked = True
-        return sorted(marks) if chunked else range(self.shape[axis] + 1)
+    def _reading_ticks(self, axis: int) -> Ticks:
+        """Anywhere but inside a source's chunk."""
+        chunked = [p.marks(axis, p.source.grid) for p in self.placements if p.is_chunked(axis)]
+        if not chunked:
+            return range(self.shape[axis] + 1)
+        ends = {0, self.shape[axis], *self.starts[:, axis].tolist(), *self.stops[:, axis].tolist()}
+        return sorted(ends.union(*chunked))
+
+    def _stored_ticks(self, axis: int) -> Ticks:
+        marks = (p.marks(axis, p.source.chunk_grid) for p in self.placements)
+        return sorted({0, self.shape[axis]}.union(*marks))
 
     def _overlaps(self, box: Box) -> Iterator[tuple[Array, Box, Box]]:
         """Each source that a box touches, the box to read from it, and where that goes."""
         corner = np.array([part.start for part in box])
         lows, highs = np.maximum(self.starts, corner), np.minimum(self.stops, corner + extent(box))
         for at in np.flatnonzero((lows < highs).all(axis=1)):
-            (inside, target), low, high = self.boxes[at], lows[at].tolist(), highs[at].tolist()
-            wanted = list(inside)
-            for own, axis in zip(_long_axes(inside), _long_axes(target), strict=True):
-                moved = inside[own].start - target[axis].start
-                wanted[own] = slice(low[axis] + moved, high[axis] + moved)
-            goes = tuple(
-                slice(a - c, b - c) for a, b, c in zip(low, high, corner.tolist(), strict=True)
-            )
-            yield self.sources[at], tuple(wanted), goes
+            placement = self.placements[at]
+            shared = tuple(map(slice, lows[at].tolist(), highs[at].tolist()))
+            goes = tuple(map(slice, (lows[at] - corner).tolist(), (highs[at] - corner).tolist()))
+            yield placement.source, placement.source_box(shared), goes
 
     def written(self, box: Box, session: Session) -> bool:
         return any(source.written(wanted, session) for source, wanted, _ in self._overlaps(box))
@@ -151,19 +189,24 @@ class VirtualArray(Array):
     def read(self, box: Box, session: Session) -> np.ndarray:
         out = session.space.buffer("virtual", extent(box), self.dtype)
         overlaps = list(self._overlaps(box))
-        covered = sum(math.prod(extent(goes)) for _, _, goes in overlaps)
-        if covered != out.size:
+        if gaps := _uncovered(out.shape, [goes for _, _, goes in overlaps]):
             out.fill(self.fill)
             session.tally.absent_chunks += 1
-            session.tally.values += max(0, out.size - covered)
+            session.tally.values += gaps
         for source, wanted, goes in overlaps:
             with Session(session.space, session.tally) as inner:  # so that handles do not pile up
                 out[goes] = source.read(wanted, inner).reshape(extent(goes))
         return out
 
     def read_bytes(self, size: Sequence[int], threads: int) -> int:
-        box = tuple(slice(0, length) for length in size)
-        inner = [
-            source.read_bytes(extent(wanted), threads) for source, wanted, _ in self._overlaps(box)
-        ]
-        return 2 * super().read_bytes(size, threads) + max(inner, default=0)
+        """The box may lie anywhere, so the costliest source counts."""
+        costs = {}
+        for source, inside, target in self.placements:
+            if (key := (id(source), extent(inside))) not in costs:
+                part = tuple(
+                    slice(at.start, min(at.stop, at.start + n))
+                    for at, n in zip(target, size, strict=True)
+                )
+                wanted = Placement(source, inside, target).source_box(part)
+                costs[key] = source.read_bytes(extent(wanted), threads)
+        return 2 * super().read_bytes(size, threads) + max(costs.values())

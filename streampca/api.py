@@ -1,5 +1,6 @@
 """The top-level functions."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -28,6 +29,7 @@ from .options import (
 from .planning import Plan, check_width, choose_for_stream
 from .preprocessing import Steps
 from .solvers.job import Problem
+from .streams import with_weights
 from .summaries.statistics import Statistics
 
 
@@ -59,7 +61,7 @@ def _split(options: Any) -> tuple[ReadOptions, RunOptions]:
 
 
 def plan(data: Any, n_components: Components = "auto", **options: Unpack[AllKeywords]) -> Plan:
-    """What `fit` would do with the same arguments: its solver and why, passes and memory. Makes no pass."""
+    """What `fit` would do: its solver and why, its passes and its memory. Makes no pass."""
     check_keywords(options, AllKeywords)
     model, (reading, run) = (
         ModelOptions(n_components, **pick(options, ModelOptions)),
@@ -86,7 +88,10 @@ def plan(data: Any, n_components: Components = "auto", **options: Unpack[AllKeyw
 
 @dataclass(frozen=True, eq=False)
 class Stats:
-    """Arrays of shape (d,), over the values that are not missing; NaN for a feature that has none."""
+    """Arrays of shape (d,), over the values that are not missing; NaN for a feature without any.
+
+    Weights apply to `mean` and `var`. The counts are of rows, leaving out those of weight zero.
+    """
 
     mean: np.ndarray
     var: np.ndarray
@@ -107,23 +112,30 @@ def stats(data: Any, **options: Unpack[StatsKeywords]) -> Stats:
     first = opened.head if isinstance(opened, Batches) else opened
     check_width(first.shape[1], Machine.of(run, portable=False))
     features, total = Features.of(first, None, None), Statistics()
+    pieces: Iterable[tuple[Source, Any]] = (
+        with_weights(opened, reading, run.sample_weight)
+        if isinstance(opened, Batches)
+        else [(opened, run.sample_weight)]
+    )
     with Progress(run.progress, opened.shape[0]) as progress:
-        for source in opened if isinstance(opened, Batches) else [opened]:
-            scan = row_scan(
-                source,
-                Steps(model.preprocess, features.columns_in(source, None)),
-                reading,
-                run.sample_weight,
-            )
+        for source, weights in pieces:
+            steps = Steps(model.preprocess, features.columns_in(source, None))
+            scan = row_scan(source, steps, reading, weights)
             machine = Machine.of(run, source.portable)
             budget = Problem(scan, features, model, machine).survey_budget(48)
             total.merge(Runner(machine, progress).fold("stats", scan, Statistics, budget))
     if not len(total.low):
-        raise DataError(f"{first.name} has no rows")
+        raise DataError(f"{first.name} has no rows{' of positive weight' * bool(total.rows)}")
     moments = total.variances.moments
     spare = np.subtract(moments.weight, model.ddof)
     return Stats(
-        np.where(np.greater(moments.weight, 0), moments.mean, np.nan),
-        np.maximum(total.variances.squares, 0) / np.where(spare > 0, spare, np.nan),
-        total.low, total.high, total.nonzero, total.missing, total.rows, first.feature_shape, features.names,
-    )  # fmt: skip
+        mean=np.where(np.greater(moments.weight, 0), moments.mean, np.nan),
+        var=np.maximum(total.variances.squares, 0) / np.where(spare > 0, spare, np.nan),
+        min=total.low,
+        max=total.high,
+        n_nonzero=total.nonzero,
+        n_missing=total.missing,
+        n_samples=total.rows,
+        feature_shape=first.feature_shape,
+        feature_names=features.names,
+    )

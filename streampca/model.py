@@ -70,7 +70,7 @@ def wanted(values: Array, options: ModelOptions, scaling: Scaling) -> int:
 
 
 def _orthonormal(vectors: Array, count: int, scaling: Scaling) -> Array:
-    """Exactly `count` orthonormal rows, which load on a constant feature only once all else is spanned."""
+    """`count` orthonormal rows, which load on a constant feature only once all else is spanned."""
     active = scaling.active
     inside = min(count, int(active.sum()))
     out = np.zeros((count, len(active)))
@@ -97,8 +97,11 @@ def rounding_variance(scaling: Scaling, epsilon: float) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """Arrays are over all d features. Scores are ((x - shift - remainder) * multiplier) @ components.T,
-    times `whitening`, where x has been preprocessed and clipped to `bounds`."""
+    """The results, in arrays over all d features.
+
+    Scores are ((x - shift - remainder) * multiplier) @ components.T * whitening, where x has been
+    preprocessed and clipped to `bounds`.
+    """
 
     components: Array
     explained_variance: Array
@@ -135,6 +138,7 @@ class Model:
         total, variances = scaling.energy.sum(), values / divisor
         exact = not spectrum.bound and len(known) >= min(available, scaling.active.sum())
         rest = known[count:].sum() if exact else max(0.0, total - values.sum())
+        noise = float(rest / divisor / (available - count)) if available > count else 0.0
         whitening = np.ones(count)
         if options.whiten:
             rounding = np.einsum(
@@ -144,18 +148,21 @@ class Model:
             whitening = real / np.sqrt(np.where(real, variances, 1))
         residuals = None if spectrum.residuals is None else spectrum.residuals[:count] / divisor
         info = Info(
-            spectrum.solver, spectrum.precision, 1.0, float(spectrum.bound / divisor), residuals, 0,
-            scaling.empty_rows, scaling.absent_features, scaling.dropped_rows,
-            int((~scaling.used).sum()) - scaling.absent_features,
-        )  # fmt: skip
+            spectrum.solver,
+            spectrum.precision,
+            variance_error_bound=float(spectrum.bound / divisor),
+            residuals=residuals,
+            missing_samples=scaling.empty_rows,
+            missing_features=scaling.absent_features,
+            dropped_samples=scaling.dropped_rows,
+            dropped_features=int((~scaling.used).sum()) - scaling.absent_features,
+        )
         return cls(
             components=features.widen(components, 0),
             explained_variance=variances,
             explained_variance_ratio=values / (total or 1),
             singular_values=np.sqrt(values),
-            noise_variance=float(rest / divisor / (available - count))
-            if available > count
-            else 0.0,
+            noise_variance=noise,
             mean=features.widen(np.where(scaling.used, scaling.mean, np.nan), np.nan),
             var=features.widen(np.where(scaling.used, scaling.var, np.nan), np.nan),
             scale=features.widen(scaling.scale, 1),
@@ -246,8 +253,8 @@ class SquaredDistances(_OnUsedFeatures):
         super().__init__(model.shift[used], model.remainder[used], missing, 1)
         if len(model.components) >= used.sum():
             raise OptionError(
-                f"the {len(model.components)} components span all the features, so every reconstruction "
-                "error is zero; fit fewer"
+                f"the {len(model.components)} components span all the features, so every "
+                "reconstruction error is zero; fit fewer"
             )
         self.multiplier, self.basis = model.multiplier[used], model.components[:, used]
 

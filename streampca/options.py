@@ -105,7 +105,7 @@ class ModelOptions:
         _require(
             k is None
             or _is_count(k)
-            or _is_between(k, 0, 1)
+            or (isinstance(k, float) and 0 < k < 1)
             or (isinstance(k, str) and k == "auto"),
             "n_components",
             k,
@@ -114,11 +114,11 @@ class ModelOptions:
         _require_choice("solver", self.solver, Solver)
         _require_choice("missing", self.missing, Missing)
         for name in ("center", "scale", "whiten"):
-            _require(getattr(self, name) in (True, False), name, getattr(self, name), "a bool")
+            _require(isinstance(flag := getattr(self, name), bool), name, flag, "True or False")
         if self.clip is not None:
             _require(_is_between(self.clip, 0), "clip", self.clip, "a positive number")
             _require(self.scale, "clip", self.clip, "scale=True too: it limits standardised values")
-        _require(self.ddof == 0 or _is_between(self.ddof, 0), "ddof", self.ddof, "0 or more")
+        _require(_is_between(self.ddof, -1) and self.ddof >= 0, "ddof", self.ddof, "0 or more")
         if sketch is not None:
             least = k if isinstance(k, int) else 1
             _require(_is_count(sketch, least), "sketch_size", sketch, f"a count of {least} or more")
@@ -135,7 +135,10 @@ class ModelOptions:
         """Components to return where `available` exist; for a share, the most it could take."""
         if isinstance(self.n_components, int):
             return self.n_components
-        return min(available, AUTO_COMPONENTS) if self.n_components == "auto" else available
+        if self.n_components != "auto":
+            return available
+        kept = self.sketch_size if self.solver == "incremental" else None
+        return min(available, AUTO_COMPONENTS, kept or available)
 
 
 class ReadKeywords(TypedDict, total=False):
@@ -159,6 +162,8 @@ class ReadOptions:
     def __post_init__(self) -> None:
         _require_choice("unwritten", self.unwritten, Unwritten)
         _require(isinstance(self.dataset, str | None), "dataset", self.dataset, "an array's name")
+        if not isinstance(self.storage_options, Mapping | None):  # its value may be a secret
+            raise OptionError("storage_options is not valid; give a dict")
 
 
 class PassKeywords(ReadKeywords, total=False):
@@ -201,23 +206,25 @@ class RunOptions:
     def __post_init__(self) -> None:
         if self.memory is not None:
             object.__setattr__(self, "memory", parse_size(self.memory))
-        if self.n_jobs == -1:
+        if isinstance(self.n_jobs, Integral) and self.n_jobs == -1:
             object.__setattr__(self, "n_jobs", None)
         jobs, progress, client = self.n_jobs, self.progress, self.client
         _require(jobs is None or _is_count(jobs), "n_jobs", jobs, "a count, or -1 for all cores")
         _require(
-            callable(progress) or progress in (None, True, False),
+            callable(progress) or isinstance(progress, bool | None),
             "progress",
             progress,
             "True, False or a callable (done, total)",
         )
         _require(
-            client in (None, False) or hasattr(client, "scheduler_info"),
+            client is None or client is False or hasattr(client, "scheduler_info"),
             "client",
             client,
             "a dask.distributed.Client, or False for local threads",
         )
-        _require(self.device == "cpu", "device", self.device, '"cpu": streampca has no GPU kernels')
+        _require(
+            str(self.device) == "cpu", "device", self.device, '"cpu": streampca has no GPU kernels'
+        )
         _require_choice("precision", self.precision, Precision)
 
 

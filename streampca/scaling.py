@@ -24,8 +24,8 @@ def check_size(options: ModelOptions, rows: int, weight: float, width: int) -> N
     if count > min(rows, width):
         error = OptionError if count > width else TooFewRowsError
         raise error(
-            f"n_components={count} is more than the {min(rows, width)} that {rows} samples of {width} "
-            "usable features have; ask for fewer"
+            f"n_components={count} is more than the {min(rows, width)} that {rows} samples of "
+            f"{width} usable features have; ask for fewer"
         )
 
 

@@ -2,21 +2,26 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from .errors import DataError, GapError, OptionError
 from .execution.budgets import COMPILED_WORK
 from .execution.machine import Machine, blas_threads
+from .execution.progress import Progress
 from .execution.scans import RowScan
 from .features import Features
 from .fitting import Fitted, row_scan, run_job
 from .io.arrays import MemoryArray, Tally
-from .io.parts import DensePart, Limits
+from .io.lazy import LazySource, counted
+from .io.opening import Batches, Request, open_source
+from .io.parts import Limits
 from .io.source import Source
+from .kernels import blocks
 from .kernels.blocks import Block
 from .kernels.workspace import Workspace
 from .model import Model
@@ -32,6 +37,16 @@ from .summaries.low_rank import LowRank
 from .summaries.moments import Variances
 
 BATCH_VALUES = 2**23  # a larger array is read like a file, a block at a time
+LARGEST_VALUE = 1e150
+
+_DEFAULT_RUN = RunOptions()
+# The dtypes that need no decoding, and the relative spacing of their values.
+_ROUNDING = {np.dtype(code): float(np.finfo(code).eps) for code in "efd"}
+_ROUNDING |= dict.fromkeys(map(np.dtype, np.typecodes["AllInteger"]), 0.0)
+# Merged models must agree in all other options. These are compared once resolved, or play no part.
+_NOT_COMPARED = {
+    "features", "feature_factor", "solver", "sketch_size", "tol", "max_passes", "random_state",
+}  # fmt: skip
 
 
 def begin(source: Source, options: ModelOptions, run: RunOptions) -> Fitted:
@@ -39,34 +54,36 @@ def begin(source: Source, options: ModelOptions, run: RunOptions) -> Fitted:
     machine = Machine.of(run, portable=False)
     check_width(source.shape[1], machine)
     features = Features.of(source, options.features, options.feature_factor)
-    if options.count(features.width) > features.width:
-        raise OptionError(
-            f"n_components={options.n_components} is more than the {features.width} features"
-        )
+    count = options.count(features.width)
+    if count > features.width:
+        raise OptionError(f"n_components={count} is more than the {features.width} features")
     summary: Variances = Covariance()
     if choose_for_stream(options, features.width, machine)[0] == "incremental":
-        summary = LowRank(
-            size=incremental.sketch_size(options, features.width), multiplier=features.factor
-        )
+        size = incremental.sketch_size(options, features.width)
+        if options.n_components == "auto" and count > size:
+            raise OptionError(
+                f'n_components="auto" is {count}, more than sketch_size={size}; give a count'
+            )
+        summary = LowRank(size=size, multiplier=features.factor)
     return Fitted(features, 0.0, state=Accumulator(summary, options.missing))
 
 
 def continuable(fitted: Fitted, options: ModelOptions, action: str) -> Accumulator:
+    """The model's state, or an error that says why it has none."""
     if fitted.state:
         return fitted.state
     assert fitted.model is not None
     solver = fitted.model.info.solver
     if solver in ("krylov", "gram"):
-        reason = (
-            f'the {solver} solver keeps no state. Fit with solver="covariance" or "incremental"'
-        )
+        reason = f'solver {solver} keeps no state. Fit with solver="covariance" or "incremental"'
     elif options.clip:
         reason = "clip depends on the mean and scale of all the rows"
     else:
-        reason = (
-            "it has no state: it was saved with state=False, or its gaps were filled or its "
-            "truncated SVD was scaled with moments that more rows would change"
-        )
+        reason = "it was saved with state=False"
+        if options.missing == "mean":
+            reason += ", or its gaps were filled with means that more rows would change"
+        if options.scale and solver == "incremental":
+            reason += ", or its SVD was truncated under a scale that more rows would change"
     raise OptionError(f"this model cannot {action}, because {reason}")
 
 
@@ -74,109 +91,194 @@ def _solver(state: Accumulator) -> str:
     return "incremental" if isinstance(state.summary, LowRank) else "covariance"
 
 
-def _is_small_batch(source: Source) -> bool:
-    part = source.parts[0] if len(source.parts) == 1 else None
+def _sketch_size(state: Accumulator) -> int | None:
+    return state.summary.size if isinstance(state.summary, LowRank) else None
+
+
+def _refuse_overflow(block: Block) -> None:
+    """A value whose square overflows would spoil the sums for good."""
+    values = blocks.stored_values(block.data)
+    flat = values.ravel("K")
+    if np.vdot(flat, flat) < LARGEST_VALUE**2:
+        return
+    if (huge := np.isfinite(values) & (np.abs(values) > LARGEST_VALUE)).any():
+        raise DataError(
+            f"{block.place(*blocks.find(block.data, huge))} is {values[huge][0]}; the squares of "
+            f"values beyond {LARGEST_VALUE:g} overflow float64, so rescale the data"
+        )
+
+
+def _add_block(state: Accumulator, block: Block, run: RunOptions, space: Workspace) -> None:
+    """Add rows in place. `space` is set up anew each time, so no call affects a later one."""
+    if block.data.dtype.char in "dg":
+        _refuse_overflow(block)
+    if not state.will_multiply(block):
+        state.update(block, space)
+        return
+    rows, width = block.data.shape
+    space.threads = Machine.of(run, portable=False).cores
+    # A stream that has come this far is likely to go on for long enough to repay numba.
+    work = (state.rows + rows) * width * min(width, 1024) * BLAS_PRODUCT
+    space.compiled = work > COMPILED_WORK / 8
+    single = _solver(state) == "covariance" and (space.tiled or width <= 256)
+    with blas_threads(1 if single else space.threads):
+        state.update(block, space)
+
+
+def is_plain(data: Any, fitted: Fitted, options: ModelOptions) -> bool:
+    """Whether opening a batch, which is most of a small one's cost, would change nothing."""
+    features = fitted.features
     return (
-        isinstance(part, DensePart)
-        and isinstance(part.array, MemoryArray)
-        and source.stored_values <= BATCH_VALUES
+        type(data) is np.ndarray
+        and data.dtype in _ROUNDING
+        and data.shape[1:] == features.labels.shape
+        and data.ndim == 2
+        and 0 < data.size <= BATCH_VALUES
+        and features.labels.dims != ("dim_0",)  # fitted on columns, so the axes must be inferred
+        and features.chosen is None
+        and not options.preprocess
     )
 
 
-def add_block(fitted: Fitted, block: Block, run: RunOptions, space: Workspace) -> None:
-    """Add dense rows in place. The checks come before any change."""
-    state = fitted.state
-    assert state is not None
-    rows, width = block.data.shape
-    if state.will_multiply(rows, width):
-        space.threads = Machine.of(run, portable=False).cores
-        # A stream that has come this far is likely to go on for long enough to repay numba.
-        space.compiled = (state.rows + rows) * width * min(
-            width, 1024
-        ) * BLAS_PRODUCT > COMPILED_WORK / 8
-        blas = (
-            1 if _solver(state) == "covariance" and (space.tiled or width <= 256) else space.threads
+def add_plain(fitted: Fitted, data: np.ndarray, options: ModelOptions, space: Workspace) -> None:
+    """Add an array that `is_plain`. If it is rejected, the model is as it was."""
+    state = fitted.state or continuable(fitted, options, "take more rows")
+    try:
+        _add_block(state, Block(data, "the batch", range(len(data))), _DEFAULT_RUN, space)
+    except GapError as error:
+        raise _on_a_stream(error, options) from None
+    fitted.model, fitted.epsilon = None, max(fitted.epsilon, _ROUNDING[data.dtype])
+
+
+def _on_a_stream(error: GapError, options: ModelOptions) -> GapError:
+    """The same error, with the remedies that a stream allows."""
+    place = str(error).rpartition(" is missing")[0]
+    remedy = 'missing="drop_samples" or "drop_features"'
+    if options.missing == "mean":
+        return GapError(
+            f'{place} is missing, and missing="mean" cannot be right on a stream: the mean is '
+            f"known only at the end. Use fit on a file or array, or {remedy}"
         )
-        with blas_threads(blas):
-            state.update(block, space)
-    else:
-        state.update(block, space)
-    fitted.model = None
+    return GapError(
+        f"{place} is missing (NaN or masked), though other samples have that feature. "
+        f"Mend the batch, or make the model with {remedy}"
+    )
+
+
+def _as_one_block(scan: RowScan) -> Block | None:
+    """A small batch in memory, if the accumulator would take or refuse it as a whole."""
+    source = scan.source
+    held = len(source.parts) == 1 and all(isinstance(a, MemoryArray) for a in source.arrays)
+    if not held or source.stored_values > BATCH_VALUES:
+        return None
+    rows = source.stored_rows
+    block, *more = scan.blocks((0, rows), Limits(rows, rows), Workspace(), Tally())
+    whole = not more and (blocks.is_dense(block.data) or blocks.all_finite(block.data))
+    return block if whole else None
 
 
 def add_source(
-    fitted: Fitted,
+    fitted: Fitted | None,
     source: Source,
     options: ModelOptions,
     reading: ReadOptions,
     run: RunOptions,
     space: Workspace,
-) -> None:
-    """Add any data. If it is rejected, the model is as it was."""
+) -> Fitted:
+    """Add any data in place, or to a new model. If it is rejected, the model is as it was."""
+    fitted = fitted or begin(source, options, run)
     state, features = continuable(fitted, options, "take more rows"), fitted.features
     steps = Steps(options.preprocess, features.columns_in(source, features.chosen))
     scan = row_scan(source, steps, reading, run.sample_weight)
+    if source.shape[0] == 0:
+        return fitted
     try:
-        if _is_small_batch(source) and run.checkpoint is None:
-            rows = source.stored_rows
-            # One block, and read to the end, before anything changes.
-            for block in (
-                list(scan.blocks((0, rows), Limits(rows, rows), Workspace(), Tally()))
-                if rows
-                else ()
-            ):
-                add_block(fitted, block, run, space)
-        elif source.shape[0] != 0:
-            more, absent = _accumulate(fitted, scan, options, run)
+        if run.checkpoint is None and (block := _as_one_block(scan)):
+            with Progress(run.progress or False, len(block)) as progress:
+                _add_block(state, block, run, space)
+                fitted.model = None
+                progress.advance(len(block))
+        else:
+            more, absent = _accumulate(state, features, scan, options, run)
             state.merge(more)
             fitted.model, fitted.absent_chunks = None, fitted.absent_chunks + absent
     except GapError as error:
-        if options.missing != "mean":
-            raise
-        raise GapError(
-            f'{str(error).partition(" is missing")[0]} is missing, and missing="mean" cannot be right on a stream: the mean '
-            'is known only at the end. Use fit on a file or array, or missing="drop_samples" or "drop_features"'
-        ) from None
+        raise _on_a_stream(error, options) from None
     fitted.epsilon = max(fitted.epsilon, source.rounding)
+    return fitted
 
 
 def _accumulate(
-    fitted: Fitted, scan: RowScan, options: ModelOptions, run: RunOptions
+    state: Accumulator, features: Features, scan: RowScan, options: ModelOptions, run: RunOptions
 ) -> tuple[Accumulator, int]:
-    state = fitted.state
-    assert state is not None
-    summary = state.summary
-    make = (
-        partial(LowRank, size=summary.size, multiplier=summary.multiplier)
-        if isinstance(summary, LowRank)
-        else Covariance
-    )
-    machine = Machine.of(run, scan.source.portable)
-    held = (
-        8
-        * fitted.features.width
-        * (summary.size if isinstance(summary, LowRank) else fitted.features.width)
-    )
+    """A pass into a new state like `state`, and the number of absent chunks that it met."""
+    summary, size = state.summary, _sketch_size(state)
+    make: Any = Covariance
+    if isinstance(summary, LowRank):
+        make = partial(LowRank, size=summary.size, multiplier=summary.multiplier)
     # No result is computed yet, gaps cannot be filled, and the model's own state stays in memory.
-    planned = replace(
-        options,
-        n_components=1,
-        sketch_size=getattr(summary, "size", None),
-        missing="error" if options.missing == "mean" else options.missing,
-    )
-    problem = Problem(
-        scan,
-        fitted.features,
-        planned,
-        replace(machine, memory=machine.memory - held * bool(state.rows)),
-    )
+    missing = "error" if options.missing == "mean" else options.missing
+    planned = replace(options, n_components=1, sketch_size=size, missing=missing)
+    machine = Machine.of(run, scan.source.portable)
+    held = 8 * features.width * min(size or features.width, features.width) * bool(state.rows)
+    problem = Problem(scan, features, planned, replace(machine, memory=machine.memory - held))
     more, job = run_job(problem, run, lambda job: job.accumulate("rows", make), _solver(state))
+    if not np.isfinite(more.summary.squares).all():
+        raise DataError(f"the squares of {scan.source.name} overflow float64; rescale the data")
     return more, job.runner.tally.absent_chunks
 
 
-def solve(fitted: Fitted, options: ModelOptions, space: Workspace) -> Model:
+def with_weights(
+    batches: Batches, reading: ReadOptions, weights: Any
+) -> Iterator[tuple[Source, Source | None]]:
+    """Each batch with its part of `weights`, which are counted along the whole stream."""
+    if weights is None:
+        yield from ((source, None) for source in batches)
+        return
+    request = Request(ReadOptions(storage_options=reading.storage_options), column_allowed=True)
+    column = open_source(weights, request, "sample_weight")
+    if isinstance(column, LazySource):  # computed once, and not again for each batch
+        column = open_source(column.computed(), request, "sample_weight")
+    seen, length = 0, column.shape[0]
+    for source in map(counted, batches):
+        start, seen = seen, seen + source.stored_rows
+        if seen > length:
+            raise DataError(f"sample_weight has {length} rows, but the batches have {seen} or more")
+        yield source, column.select(slice(start, seen))
+    if seen < length:
+        raise DataError(f"sample_weight has {length} rows, but the batches have {seen}")
+
+
+def add_batches(
+    fitted: Fitted | None,
+    batches: Batches,
+    options: ModelOptions,
+    reading: ReadOptions,
+    run: RunOptions,
+    space: Workspace,
+) -> Fitted:
+    """A copy of the model with all the batches added, so that a bad one undoes those before it."""
+    if run.checkpoint is not None:
+        raise OptionError(
+            "an iterable cannot be resumed from a checkpoint; call partial_fit on each batch, "
+            "and save the model from time to time"
+        )
+    draft = fitted and replace(fitted, state=copy.deepcopy(fitted.state))
+    with Progress(run.progress, None) as progress:
+        for source, weights in with_weights(batches, reading, run.sample_weight):
+            each = replace(run, progress=False, sample_weight=weights)
+            draft = add_source(draft, source, options, reading, each, space)
+            progress.advance(source.shape[0] or 0)
+    assert draft is not None  # an iterable without batches is refused as it is read
+    return draft
+
+
+def solved(fitted: Fitted, options: ModelOptions) -> Model:
+    """The results for the rows so far, which are kept until more arrive. The state is untouched."""
+    if fitted.model:
+        return fitted.model
     assert fitted.state is not None
-    state = fitted.state.finished(space)
+    state = fitted.state.finished()
     scaling = Scaling.of(state, options, fitted.features.factor)
     scaling.check_finite()
     if isinstance(state.summary, LowRank):
@@ -184,56 +286,58 @@ def solve(fitted: Fitted, options: ModelOptions, space: Workspace) -> Model:
     else:
         assert isinstance(state.summary, Covariance)
         spectrum = covariance.spectrum(state.summary, scaling, options)
-    return Model.of(spectrum, scaling, fitted.features, options, fitted.epsilon).after_reading(
-        1.0, fitted.absent_chunks
-    )
+    model = Model.of(spectrum, scaling, fitted.features, options, fitted.epsilon)
+    fitted.model = model.after_reading(1.0, fitted.absent_chunks)
+    return fitted.model
 
 
-_IRRELEVANT = (
-    "features",
-    "feature_factor",
-    "solver",
-    "tol",
-    "max_passes",
-    "random_state",
-    "sketch_size",
-)
-
-
-def merge(models: Sequence[tuple[Fitted, ModelOptions]], weights: Sequence[float]) -> Fitted:
-    (first, options), merged = models[0], None
-    for number, ((fitted, theirs), weight) in enumerate(zip(models, weights, strict=True)):
-        state = continuable(fitted, theirs, "be merged")
-        for field in fields(ModelOptions):
-            mine, other = getattr(options, field.name), getattr(theirs, field.name)
-            if field.name not in _IRRELEVANT and mine != other:
-                raise OptionError(
-                    f"models 0 and {number} differ in {field.name}: {mine!r} and {other!r}"
-                )
-        if difference := first.features.difference(fitted.features):
-            raise DataError(f"models 0 and {number} differ in {difference}")
-        state = state.finished(Workspace())
-        state.summary.scale_weights(weight)
-        if merged is None:
-            merged = state
-            continue
-        kinds = [(_solver(each), getattr(each.summary, "size", None)) for each in (merged, state)]
-        for name, mine, other in zip(("solver", "sketch_size"), *kinds, strict=True):
-            if mine != other:
-                raise OptionError(f"models 0 and {number} differ in {name}: {mine!r} and {other!r}")
-        merged.merge(state)
-    epsilon, absent = max(f.epsilon for f, _ in models), sum(f.absent_chunks for f, _ in models)
-    return Fitted(copy.deepcopy(first.features), epsilon, None, merged, absent)
-
-
-def checked_weights(weights: Sequence[float] | None, count: int) -> list[float]:
-    values = [1.0] * count if weights is None else [float(weight) for weight in np.ravel(weights)]
-    if (
-        len(values) != count
-        or not all(math.isfinite(v) and v >= 0 for v in values)
-        or not any(values)
-    ):
+def _checked_weights(weights: Any, count: int) -> list[float]:
+    values = np.ones(count) if weights is None else np.asarray(weights)
+    numbers = values.shape == (count,) and values.dtype.kind in "biuf"
+    if not (numbers and all(0 <= value < math.inf for value in values) and values.any()):
         raise OptionError(
             f"weights={weights!r} must be {count} finite numbers, none negative and not all zero"
         )
-    return values
+    return [float(value) for value in values]
+
+
+def _check_alike(models: Sequence[tuple[int, dict[str, Any]]]) -> None:
+    """Refuse numbered models whose settings differ from those of the first."""
+    for number, theirs in models[1:]:
+        first, mine = models[0]
+        for name in mine:
+            if mine[name] != theirs[name]:
+                raise OptionError(
+                    f"models {first} and {number} differ in {name}: "
+                    f"{mine[name]!r} and {theirs[name]!r}"
+                )
+
+
+def merge(models: Sequence[tuple[Fitted | None, ModelOptions]], weights: Any) -> Fitted | None:
+    """A new state of all the models' rows; None if none of them has seen data."""
+    factors = _checked_weights(weights, len(models))
+    names = [field.name for field in fields(ModelOptions) if field.name not in _NOT_COMPARED]
+    _check_alike(
+        [(at, {name: getattr(own, name) for name in names}) for at, (_, own) in enumerate(models)]
+    )
+    begun = {at: fitted for at, (fitted, _) in enumerate(models) if fitted}
+    if not begun:
+        return None
+    states = {at: continuable(each, models[at][1], "be merged") for at, each in begun.items()}
+    # Where only some models have names or coordinates, the others are held to those.
+    labelled = max(begun, key=lambda at: len(begun[at].features.labels.coords))
+    features = begun[labelled].features
+    for at, each in begun.items():
+        if difference := features.difference(each.features):
+            raise DataError(f"models {labelled} and {at} differ in {difference}")
+    _check_alike(
+        [(at, {"solver": _solver(s), "sketch_size": _sketch_size(s)}) for at, s in states.items()]
+    )
+    # One copy at a time, since each may be d × d.
+    copies = (state.finished(factors[at], f"model {at}") for at, state in states.items())
+    merged = next(copies)
+    for other in copies:
+        merged.merge(other)
+    epsilon = max(each.epsilon for each in begun.values())
+    absent = sum(each.absent_chunks for each in begun.values())
+    return Fitted(features, epsilon, None, merged, absent)

@@ -12,24 +12,43 @@ from .nodes import as_text
 _KIND = "kind"
 
 
-def write(group: Any, name: str, value: Any) -> None:
-    """Records and tuples become groups, arrays datasets, and the rest attributes. None is left out."""
+def write_array(group: Any, name: str, values: np.ndarray, checksum: bool = False) -> None:
+    """Booleans and times, which HDF5 lacks, are stored as integers with a `dtype` attribute."""
     import h5py
 
+    if values.dtype.kind in "OUT":
+        group.create_dataset(name, data=as_text(values), dtype=h5py.string_dtype())
+        return
+    stand_in = {"b": np.uint8, "m": np.int64, "M": np.int64}.get(values.dtype.kind)
+    dataset = group.create_dataset(
+        name,
+        data=values.astype(stand_in) if stand_in else values,
+        fletcher32=checksum and bool(values.ndim and values.size),
+    )
+    if stand_in:
+        dataset.attrs["dtype"] = values.dtype.name
+
+
+def read_array(group: Any, name: str) -> np.ndarray:
+    """The inverse of `write_array`. Only values that lie in the file itself are read."""
+    import h5py
+
+    if not isinstance(group.get(name, getlink=True), h5py.HardLink):
+        raise ValueError(f"{name} is absent from {group.name}")
+    item = group[name]
+    if item.is_virtual or item.external or item.id.get_storage_size() < item.size:
+        raise ValueError(f"{item.name} is not stored in the file")
+    if item.dtype == object:
+        return as_text(item[...])
+    return item[...].astype(item.attrs.get("dtype", item.dtype), copy=False)
+
+
+def write(group: Any, name: str, value: Any) -> None:
+    """Records and tuples become groups, arrays datasets, and the rest attributes, None apart."""
     if dataclasses.is_dataclass(value):
         write_fields(group.create_group(name), value)
     elif isinstance(value, np.ndarray):
-        if value.dtype.kind in "OUT":
-            group.create_dataset(name, data=as_text(value), dtype=h5py.string_dtype())
-            return
-        plain = (
-            value.astype(np.int64)
-            if value.dtype.kind in "mM"
-            else value.view("u1")
-            if value.dtype == bool
-            else value
-        )
-        group.create_dataset(name, data=plain).attrs["dtype"] = value.dtype.name
+        write_array(group, name, value)
     elif isinstance(value, tuple | list) and any(
         isinstance(v, np.ndarray) or dataclasses.is_dataclass(v) for v in value
     ):
@@ -56,18 +75,14 @@ def read(group: Any, name: str, kinds: Iterable[type]) -> Any:
         value = group.attrs[name]
         value = json.loads(value) if isinstance(value, str) else value.item()
         return tuple(value) if isinstance(value, list) else value
-    if not isinstance(group.get(name, getlink=True), h5py.HardLink):
+    if name not in group:
         return None
     item = group[name]
-    if isinstance(item, h5py.Group):
-        if _KIND in item.attrs:
-            return read_fields(item, kinds)
-        return tuple(read(item, str(at), kinds) for at in range(len(item)))
-    if item.is_virtual or item.external or item.id.get_storage_size() < item.size:
-        raise ValueError(f"{item.name} is not stored in the file")
-    if item.dtype == object:
-        return as_text(item[()])
-    return item[()].astype(item.attrs["dtype"], copy=False)
+    if not isinstance(item, h5py.Group):
+        return read_array(group, name)
+    if _KIND in item.attrs:
+        return read_fields(item, kinds)
+    return tuple(read(item, str(at), kinds) for at in range(len(item)))
 
 
 def read_fields(group: Any, kinds: Iterable[type]) -> Any:

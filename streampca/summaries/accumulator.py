@@ -32,6 +32,11 @@ def weighted_rows(block: Block) -> Block:
     return block if block.weights is None or block.weights.all() else block.take(block.weights > 0)
 
 
+def _least_unheld(data: Matrix, capacity: int) -> int:
+    """Blocks with fewer rows are collected. That fills in sparse ones, so they go sooner."""
+    return capacity if blocks.is_dense(data) else min(capacity, SPARSE_BATCH_ROWS)
+
+
 @dataclass(eq=False)
 class Accumulator:
     """`present` marks the features seen with a value; `ragged`, those that also had gaps."""
@@ -48,7 +53,7 @@ class Accumulator:
         self._first = "the model's earlier data"  # a row that has exactly the `present` features
         self._columns: Array | None = None
         self._held, self._held_weights, self._count, self._weighted = unset(), unset(), 0, False
-        self._complete = False
+        self._capacity, self._complete = 0, False
 
     def __getstate__(self) -> dict[str, Any]:
         held = slice(self._count)
@@ -120,53 +125,62 @@ class Accumulator:
         self.rows += len(block)
         block = weighted_rows(block)
         rows, width = block.data.shape
-        capacity = self.summary.batch_rows(width)
-        if rows and rows >= (
-            capacity if blocks.is_dense(block.data) else min(capacity, SPARSE_BATCH_ROWS)
-        ):
+        capacity = self._capacity or self._measure(width)
+        if rows and rows >= _least_unheld(block.data, capacity):
             self.summary.update(block.data, block.weights, space)
         elif rows:
             self._hold(block.data, block.weights, capacity, space)
 
+    def _measure(self, width: int) -> int:
+        """How many rows are collected. It is kept, since this is a real part of a small call."""
+        self._capacity = self.summary.batch_rows(width)
+        return self._capacity
+
     def _hold(self, data: Matrix, weights: Array | None, capacity: int, space: Workspace) -> None:
-        if len(self._held) < capacity:
-            held, held_weights = np.empty((capacity, data.shape[1])), np.empty(capacity)
+        if len(self._held) < capacity:  # a copy or a pickle keeps only the rows in use
+            held, held_weights = np.empty((capacity, data.shape[1])), np.ones(capacity)
             if self._count:
                 held[: self._count], held_weights[: self._count] = self._held, self._held_weights
             self._held, self._held_weights = held, held_weights
-        fitting = min(data.shape[0], capacity - self._count)
-        into = slice(self._count, self._count + fitting)
-        self._held[into] = blocks.to_dense(data[:fitting])
-        self._held_weights[into] = 1 if weights is None else weights[:fitting]
-        self._count, self._weighted = into.stop, self._weighted or weights is not None
-        if self._count == capacity:
+        start, stop = self._count, self._count + data.shape[0]
+        if stop > capacity:
+            for rows in (slice(capacity - start), slice(capacity - start, None)):
+                self._hold(data[rows], None if weights is None else weights[rows], capacity, space)
+            return
+        self._held[start:stop], self._count = blocks.to_dense(data), stop
+        if weights is not None:
+            self._held_weights[start:stop], self._weighted = weights, True
+        if stop == capacity:
             self._release(space)
-        if fitting < data.shape[0]:
-            self._hold(
-                data[fitting:], None if weights is None else weights[fitting:], capacity, space
-            )
 
     def _release(self, space: Workspace) -> None:
-        held, weighted = slice(self._count), self._weighted
-        self._count, self._weighted = 0, False
+        held = slice(self._count)
+        weights = self._held_weights[held].copy() if self._weighted else None
+        self._held_weights[held], self._count, self._weighted = 1, 0, False
         if held.stop:
-            self.summary.update(
-                self._held[held], self._held_weights[held] if weighted else None, space
-            )
+            self.summary.update(self._held[held], weights, space)
 
-    def will_multiply(self, rows: int, width: int) -> bool:
-        """Whether this many more rows would do more than be held."""
-        return self._count + rows >= self.summary.batch_rows(width)
+    def will_multiply(self, block: Block) -> bool:
+        """Whether a block might do more than be held."""
+        rows, width = block.data.shape
+        capacity = self._capacity or self._measure(width)
+        return self._count + rows >= _least_unheld(block.data, capacity)
 
     def finish(self, space: Workspace) -> None:
         self._release(space)
         self._held = self._held_weights = unset()
         self.summary.finish(space)
 
-    def finished(self, space: Workspace) -> "Accumulator":
-        """A finished copy, so that reading a result does not change later ones."""
+    def finished(self, weight: float = 1, name: str | None = None) -> "Accumulator":
+        """A finished copy, so that reading a result does not change later ones.
+
+        Its sample weights are multiplied by `weight`, and messages call its rows `name`.
+        """
         done = copy.deepcopy(self)
-        done.finish(space)
+        done.finish(Workspace())
+        if weight != 1:
+            done.summary.scale_weights(weight)
+        done._first = name or done._first
         return done
 
     def merge(self, other: Self) -> None:

@@ -41,7 +41,7 @@ class Moments:
             self.shift = np.where(np.equal(self.weight, 0), row, self.shift)
 
     def pool(self, groups: Groups) -> Array:
-        """Take in groups of rows. Returns rows whose Gram matrix is the scatter between them all."""
+        """Take in groups of rows. Returns rows whose Gram matrix is the scatter between them."""
         weights = groups.weights.reshape(len(groups.means), -1)
         total = self.weight + weights.sum(axis=0)
         offsets = groups.means - self.remainder

@@ -1,0 +1,227 @@
+"""A scikit-learn estimator that stands in for `sklearn.decomposition.IncrementalPCA`."""
+
+import os
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+
+from . import api
+from .errors import DataError, MissingExtraError, OptionError
+from .estimator import StreamingPCA
+from .planning import CONTINUABLE_WIDTH
+
+try:
+    from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+    from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+except ImportError as error:
+    raise MissingExtraError(
+        "streampca.sklearn needs scikit-learn 1.6 or later; install streampca[sklearn]"
+    ) from error
+
+__all__ = ["IncrementalPCA"]
+
+Array = np.ndarray
+
+_STORING_PACKAGES = {"anndata", "dask", "h5py", "streampca", "xarray", "zarr"}
+
+
+def _is_stored(data: Any) -> bool:
+    """Whether data may exceed memory, so that scikit-learn's checks must not convert it."""
+    if isinstance(data, list | tuple):
+        return bool(data) and _is_stored(data[0])
+    packages = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
+    return isinstance(data, str | os.PathLike | Iterator) or bool(packages & _STORING_PACKAGES)
+
+
+def _fitted(name: str) -> Any:
+    return property(lambda self: getattr(self._model, name), doc=f"See `StreamingPCA.{name}`.")
+
+
+class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """PCA in batches, with the arguments and attributes of scikit-learn's class.
+
+    X may also be a path, a Zarr, HDF5 or Dask array, or the result of `streampca.open`; those
+    are read a block at a time. Up to 4096 features the answer is exact whatever the batches.
+    Wider data is truncated, within `info_.variance_error_bound`.
+
+    Parameters
+    ----------
+    n_components : int or None
+        None for as many as the first batch has rows or features, whichever is fewer.
+    whiten : bool
+        Whether scores have unit variance.
+    copy : bool
+        Has no effect: X is never changed.
+    batch_size : int or None
+        The rows of `fit`'s first batch, 5 for each feature by default. It only limits
+        `n_components=None`; the blocks that are read have the size that is fastest.
+    """
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        whiten: bool = False,
+        copy: bool = True,
+        batch_size: int | None = None,
+    ) -> None:
+        self.n_components = n_components
+        self.whiten = whiten
+        self.copy = copy
+        self.batch_size = batch_size
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_pca" in vars(self)
+
+    @property
+    def _model(self) -> StreamingPCA:
+        check_is_fitted(self)
+        return self._pca
+
+    components_: Array = _fitted("components_")
+    explained_variance_: Array = _fitted("explained_variance_")
+    explained_variance_ratio_: Array = _fitted("explained_variance_ratio_")
+    singular_values_: Array = _fitted("singular_values_")
+    noise_variance_: float = _fitted("noise_variance_")
+    mean_: Array = _fitted("mean_")
+    n_samples_seen_: int = _fitted("n_samples_seen_")
+    n_components_: int = _fitted("n_components")  # the option, which needs no solve
+    info_: Any = _fitted("info_")
+    _n_features_out: int = n_components_
+
+    @property
+    def var_(self) -> Array:
+        """Each feature's variance with ddof=0, unlike `explained_variance_`."""
+        return self._model.var_ * (1 - 1 / self.n_samples_seen_)
+
+    def _is_plain_batch(self, X: Any) -> bool:
+        """Whether `validate_data`, which costs more than a small batch does, has nothing to do."""
+        return (
+            type(X) is np.ndarray
+            and X.dtype.kind in "iuf"
+            and X.shape[1:] == (self.n_features_in_,)
+            and not hasattr(self, "feature_names_in_")
+            and 0 < X.size < 2**20
+            and bool(np.isfinite(X).all())
+        )
+
+    def _checked(self, X: Any, reset: bool, least_rows: int = 1) -> Any:
+        if not reset and self._is_plain_batch(X):
+            return X
+        if not _is_stored(X):
+            return validate_data(
+                self, X, reset=reset, accept_sparse=("csr", "csc"), ensure_min_samples=least_rows
+            )
+        source = api.open(X)
+        names = source.feature_names
+        if reset:
+            self.n_features_in_ = source.shape[1]
+            self.__dict__.pop("feature_names_in_", None)
+            if names is not None:
+                self.feature_names_in_ = names
+        elif names is not None and list(names) != list(getattr(self, "feature_names_in_", names)):
+            raise DataError("X has other feature names than the fitted data, or another order")
+        return source
+
+    def _new_model(self, first_rows: int | None) -> StreamingPCA:
+        for name in ("n_components", "batch_size"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Integral) and int(value) >= 1):
+                raise OptionError(f"{name}={value!r} is not valid; give a positive count or None")
+        width = self.n_features_in_
+        count = self.n_components or min(first_rows or width, width)
+        return StreamingPCA(count, whiten=self.whiten)
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Fit afresh. `partial_fit` can continue the result."""
+        self.__dict__.pop("_pca", None)
+        X = self._checked(X, reset=True, least_rows=2)
+        rows, width = X.shape
+        pca = self._new_model(min(filter(None, (rows, self._batch_rows(width)))))
+        # Float32 products, and the exact solvers for wide data, could refuse to be continued.
+        if width <= CONTINUABLE_WIDTH:
+            pca.fit(X, precision="float64", progress=False)
+        else:
+            pca.fit(iter([X]), progress=False)
+        self._pca, self.batch_size_ = pca, self._batch_rows(width)
+        return self
+
+    def _batch_rows(self, width: int) -> int:
+        return self.batch_size if isinstance(self.batch_size, Integral) else 5 * width
+
+    def partial_fit(self, X: Any, y: Any = None, check_input: bool = True) -> Self:
+        """Add a batch of any size. Results are computed when they are next read.
+
+        `check_input` has no effect: the checks are cheap, and always made.
+        """
+        if not self.__sklearn_is_fitted__():
+            X = self._checked(X, reset=True)
+            self._pca = self._new_model(X.shape[0]).partial_fit(X)
+            return self
+        options = self._pca.options
+        if self.n_components not in (None, options.n_components) or self.whiten != options.whiten:
+            raise OptionError(
+                f"the stream began with n_components={options.n_components} and "
+                f"whiten={options.whiten}; set them back, or call fit to begin again"
+            )
+        self._pca.partial_fit(self._checked(X, reset=False))
+        return self
+
+    def transform(self, X: Any) -> Any:
+        """The (n, k) scores."""
+        return self._model.transform(self._checked(X, reset=False), progress=False)
+
+    def inverse_transform(self, X: Any) -> Any:
+        """The (n, d) data that scores stand for."""
+        scores = X if _is_stored(X) else check_array(X)
+        return self._model.inverse_transform(scores, progress=False)
+
+    def get_covariance(self) -> Array:
+        """(d, d) the probabilistic PCA model's covariance."""
+        return self._model.get_covariance()
+
+    def _spectrum(self) -> tuple[Array, float, int]:
+        """The model's variances along the components and across them, and how many lie across."""
+        noise = self.noise_variance_
+        across = int(self._model.feature_mask_.sum()) - self.n_components_
+        return np.maximum(self.explained_variance_, noise), noise, across
+
+    def _is_singular(self) -> bool:
+        along, noise, across = self._spectrum()
+        return not (noise if across else along[-1]) > 0
+
+    def get_precision(self) -> Array:
+        """(d, d) the inverse of `get_covariance()`."""
+        if self._is_singular():
+            raise DataError("the model's covariance is singular; fit fewer components")
+        along, noise, across = self._spectrum()
+        elsewhere = 1 / noise if across else 0.0
+        matrix = (self.components_.T * (1 / along - elsewhere)) @ self.components_
+        matrix.flat[:: len(matrix) + 1] += elsewhere * self._model.feature_mask_
+        return matrix
+
+    def score_samples(self, X: Any) -> Any:
+        """(n,) log-likelihoods under the probabilistic PCA model; -inf if that is singular."""
+        pca, X = self._model, self._checked(X, reset=False)
+        squares = pca.transform(X, progress=False).astype(np.float64) ** 2
+        if self._is_singular():
+            return np.where(np.isnan(squares[:, 0]), np.nan, -np.inf)
+        along, noise, across = self._spectrum()
+        units = self.explained_variance_ if pca.options.whiten else 1
+        total = squares @ (units / along) + np.log(2 * np.pi * along).sum()
+        if across:
+            distances = pca.reconstruction_error(X, progress=False).astype(np.float64)
+            total = total + distances / noise + across * np.log(2 * np.pi * noise)
+        return -total / 2
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The mean log-likelihood of the samples."""
+        return float(np.nanmean(self.score_samples(X)))

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from .errors import OptionError
+from .errors import DataError, OptionError
 from .features import Features
 from .fitting import pose, run_job
 from .io.opening import Request, open_data, open_source
@@ -60,7 +60,8 @@ class Regression:
     _level: Array  # the prediction at the centre of X
 
     def __repr__(self) -> str:
-        return f"<streampca.Regression: {self.n_samples_seen_:,} samples, rank {self.rank_}, R² {np.round(self.r2_, 6)}>"
+        r2 = f"{'mean ' * (np.size(self.r2_) > 1)}R² {np.mean(self.r2_):.6g}"
+        return f"<streampca.Regression: {self.n_samples_seen_:,} samples, rank {self.rank_}, {r2}>"
 
     def predict(
         self,
@@ -70,7 +71,7 @@ class Regression:
         overwrite: bool = False,
         **options: Unpack[PassKeywords],
     ) -> Any:
-        """(n,) or (n, targets) predictions. Takes and returns what `StreamingPCA.transform` does."""
+        """(n,) or (n, targets) predictions, from and to what `StreamingPCA.transform` takes."""
         reading, run = split_call(options, PassKeywords)
         features, scaling = self._features, self._scaling
         mask, used = features.widen(scaling.used, False), scaling.used
@@ -86,11 +87,7 @@ class Regression:
 
         def steps_for(source: Source) -> Steps:
             columns = features.columns_in(source, None if mask.all() else np.flatnonzero(mask))
-            return Steps(
-                self._options.preprocess,
-                columns,
-                scaling.mean[used] if self._options.missing == "mean" else None,
-            )
+            return Steps(self._options.preprocess, columns)
 
         opened = open_data(
             data, Request(reading, features.labels, column_allowed=features.total == 1)
@@ -113,34 +110,53 @@ def _restricted(data: Accumulator, columns: slice) -> Accumulator:
     )
 
 
-def _directions(
-    data: Accumulator, scaling: Scaling, options: ModelOptions, epsilon: float
-) -> tuple[Array, Array, Array]:
-    """Eigenvalues, their directions in the features' own units (rows), and the directions left out as null."""
+def _shortest(coef: Array, null: Array, multiplier: Array, noise: float) -> Array:
+    """`coef` less its part along `null`, whose rows are orthonormal in the scaled space.
+
+    In the features' own units, the rounding in `null` would tie together features that are
+    unrelated and of very different sizes. The reduced echelon form has true zeros there instead.
+    """
+    from scipy.linalg import qr, solve_triangular
+
+    triangle, order = qr(null, mode="r", pivoting=True, overwrite_a=True)
+    relations = solve_triangular(triangle[:, : len(null)], triangle)
+    relations[np.abs(relations) < noise] = 0
+    relations *= multiplier[order]
+    basis = qr(relations.T, mode="economic", overwrite_a=True)[0]
+    coef[order] -= basis @ (basis.T @ coef[order])
+    return coef
+
+
+def _solve(
+    data: Accumulator, scaling: Scaling, cross: Array, options: ModelOptions, epsilon: float
+) -> tuple[Array, Array, int]:
+    """The (d, targets) coefficients, the sums of squares that they explain, and the rank."""
     assert isinstance(data.summary, Covariance)
-    if options.n_components is None:
+    count, active = options.n_components, scaling.active
+    size = int(active.sum())
+    if count is None:
         # Rank is judged on unit-length columns, so that a feature's units do not decide it.
         lengths = np.sqrt(scaling.squares + scaling.uncentred**2)
-        scaling = replace(scaling, multiplier=scaling.active / np.where(lengths > 0, lengths, 1))
-    active = scaling.active
-    count = (
-        int(active.sum())
-        if options.n_components is None or options.share
-        else wanted(np.zeros(0), options, scaling)
-    )
-    values, vectors = leading_eigenpairs(
-        covariance.scaled_scatter(data.summary, scaling, active), min(count, active.sum())
-    )
+        scaling = replace(scaling, multiplier=active / np.where(active, lengths, 1))
+    elif not options.share:
+        size = min(size, wanted(np.zeros(0), options, scaling))
+    matrix = covariance.scaled_scatter(data.summary, scaling, active)
+    values, vectors = leading_eigenpairs(matrix, size)
+    del matrix
     vectors = covariance.spread(vectors, active)
-    floor = np.maximum(
-        vectors**2 @ rounding_variance(scaling, epsilon) * scaling.weight,
-        ONE_PASS_RESOLUTION * values[:1],
-    )
-    real = values > floor
-    if options.n_components is not None:
+    rounding = vectors**2 @ rounding_variance(scaling, epsilon) * scaling.weight
+    real = values > np.maximum(rounding, ONE_PASS_RESOLUTION * values[:1])
+    if count is not None:
         real[wanted(values, options, scaling) :] = False
-    directions = vectors * scaling.multiplier
-    return values[real], directions[real], directions[~real & (options.n_components is None)]
+    values, directions, null = values[real], vectors[real] * scaling.multiplier, vectors[~real]
+    del vectors
+    along = directions @ cross
+    steps = along / values[:, None]
+    coef = directions.T @ steps
+    if count is None and len(null) and len(values):
+        noise = min(1e-14 * values[0] / values[-1], 1e-8)
+        coef = _shortest(coef, null, scaling.multiplier, noise)
+    return coef, (along * steps).sum(axis=0), len(values)
 
 
 def regress(
@@ -149,48 +165,37 @@ def regress(
     """Least squares of y on X with an intercept, in one pass and (d + targets)² memory.
 
     With `n_components`, y is regressed on X's leading components. Collinear features get the
-    minimum-norm coefficients. Reading options apply to X; open y with `streampca.open` to give its own.
-    Of the model's options it takes `center`, `scale`, `features`, `preprocess` and `missing`.
+    minimum-norm coefficients. Reading options apply to X; open y with `streampca.open` to give it
+    its own. Of the model's options it takes `center`, `scale`, `features`, `preprocess` and
+    `missing`.
     """
     check_keywords(options, FitKeywords, *_MODEL_OPTIONS)
     model = ModelOptions(n_components, ddof=0, **pick(options, ModelOptions))
     if model.missing == "mean":
         raise OptionError('regress takes missing="drop_samples" or "drop_features", not "mean"')
-    reading, run = (
-        ReadOptions(**pick(options, ReadOptions)),
-        RunOptions(**pick(options, RunOptions)),
-    )
+    reading = ReadOptions(**pick(options, ReadOptions))
+    run = RunOptions(**pick(options, RunOptions))
     source = open_source(X, Request(reading, column_allowed=True), "X")
     problem = pose(source, model, reading, run, y)
-    targets, features = problem.scan.targets, problem.features
-    assert targets is not None
+    targets, features, width = problem.scan.targets, problem.features, problem.features.width
+    if targets is None:
+        raise DataError("regress needs y: one or more targets for each sample of X")
     data, _ = run_job(problem, run, lambda job: job.accumulate("scatter", Covariance), "covariance")
-    inputs, outputs = (
-        _restricted(data, slice(features.width)),
-        _restricted(data, slice(features.width, None)),
+    inputs, outputs = _restricted(data, slice(width)), _restricted(data, slice(width, None))
+    of_x = Scaling.of(inputs, model, None)
+    of_y = Scaling.of(outputs, ModelOptions(None, center=model.center, ddof=0), None)
+    of_x.check_finite()
+    of_y.check_finite()
+    cross = data.summary.scatter[:width, width:] + np.outer(of_x.uncentred, of_y.uncentred)
+    coef, explained, rank = _solve(inputs, of_x, cross, model, source.rounding)
+    unexplained = np.maximum(of_y.energy - explained, 0)
+    # A constant target scores 1 if it is met and 0 if not, as in scikit-learn.
+    r2: Any = 1 - np.divide(
+        unexplained, of_y.squares, out=np.sign(unexplained), where=of_y.squares > 0
     )
-    scaling, of_y = (
-        Scaling.of(inputs, model, None),
-        Scaling.of(outputs, ModelOptions(None, center=model.center, ddof=0), None),
-    )
-    scaling.check_finite()
-    cross = data.summary.scatter[: features.width, features.width :] + np.outer(
-        scaling.uncentred, of_y.uncentred
-    )
-    values, directions, null = _directions(inputs, scaling, model, source.rounding)
-    along = directions @ cross
-    coef = directions.T @ (along / values[:, None])
-    if len(null):
-        basis = np.linalg.qr(null.T)[0]
-        coef -= basis @ (basis.T @ coef)
-    left = np.maximum(
-        of_y.squares + of_y.uncentred**2 - (along**2 / values[:, None]).sum(axis=0), 0
-    )
-    r2 = 1 - left / np.where(of_y.squares > 0, of_y.squares, 1)
     level = of_y.shift + of_y.remainder
-    intercept, coef = level - (scaling.shift + scaling.remainder) @ coef, features.widen(coef.T, 0)
+    intercept: Any = level - (of_x.shift + of_x.remainder) @ coef
+    coef = features.widen(coef.T, 0)
     if not targets.feature_shape:
         coef, intercept, r2 = coef[0], float(intercept[0]), float(r2[0])
-    return Regression(
-        coef, intercept, r2, len(values), scaling.rows, features, model, scaling, level
-    )
+    return Regression(coef, intercept, r2, rank, of_x.rows, features, model, of_x, level)

@@ -10,9 +10,10 @@ import numpy as np
 
 from .errors import DataError, OptionError, listing
 from .io.arrays import plain_array
+from .io.foreign import is_a
 from .io.labels import Coordinate, Labels, first_difference
 from .io.nodes import as_text
-from .io.objects import coordinates_of, is_a
+from .io.objects import coordinates_of
 from .io.source import Source, selection
 
 Array = np.ndarray

@@ -90,7 +90,7 @@ def _alike(variable: Any) -> str:
 
 def scores(values: Any, data: Source | Batches) -> Any:
     """On the input's sample axes, or along one axis where the samples no longer fill a grid."""
-    if isinstance(data, Batches) or not all(part.dims for part in data.sample_labels):
+    if isinstance(data, Batches):
         return _array(values, [SAMPLE], {}, 1, "scores")
     parts, dims = data.sample_labels, data.sample_labels[0].dims
     dim = dims[0] if len(dims) == 1 else SAMPLE

@@ -144,6 +144,10 @@ class Labels:
         )
         return Labels(tuple(self.shape[axis] for axis in axes), dims, coords, flags)
 
+    def scalars(self) -> "Labels":
+        """What labels the array as a whole, such as the time of a single field."""
+        return Labels((), (), tuple(c for c in self.coords if not c.dims))
+
     def loaded(self) -> "Labels":
         """With the coordinates in memory, and no tie to the file."""
         return replace(self, coords=tuple(c.loaded(self.dims) for c in self.coords), flags=())

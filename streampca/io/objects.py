@@ -16,34 +16,11 @@ from .conventions.cells import DIMS
 from .conventions.cf import helper_names, is_bounds, time_axes
 from .conventions.tables import DatasetNotFoundError, Table, is_sparse_group
 from .flat import behind_memmap
+from .foreign import files_behind, is_a
 from .labels import Coordinate, Packing
 from .locations import LocalLocation, Location
 from .sparse_parts import SparsePart
 from .zarr_store import StoreLocation, ZarrNode
-
-
-def is_a(data: Any, module: str, *classes: str) -> bool:
-    """`isinstance`, given that an object's module must have been imported for it to exist."""
-    found = (getattr(sys.modules.get(module), name, None) for name in classes)
-    return isinstance(data, tuple(filter(None, found)))
-
-
-def files_behind(data: Any) -> tuple[str, ...]:
-    """The files that an object of another library is known to read from."""
-    if is_a(data, "dask.array", "Array"):
-        # Dask keeps what it was made from in layers of a single entry.
-        layers = (layer for name, layer in data.dask.layers.items() if name.startswith("original-"))
-        found = (getattr(item, "value", item) for layer in layers for item in layer.values())
-        return tuple(file for item in found for file in files_behind(item))
-    if is_a(data, "zarr", "Array") and is_a(data.store, "zarr.storage", "LocalStore"):
-        return (os.path.join(data.store.root, data.path),)
-    if is_a(data, "xarray", "DataArray"):
-        name = data.encoding.get("source")
-    elif is_a(data, "h5py", "Dataset"):
-        name = data.file.filename
-    else:
-        name = getattr(data, "filename", None)
-    return (os.fspath(name),) if isinstance(name, str | os.PathLike) else ()
 
 
 class _Frame(MemoryArray):
@@ -137,7 +114,7 @@ def _dask_frame(frame: Any, name: str) -> Table:
 
     dtype, width = _frame_dtype(frame, name), len(frame.columns)
     blocks = [
-        da.from_delayed(delayed(_to_numpy)(part, dtype), (np.nan, width), dtype)
+        da.from_delayed(delayed(_to_numpy, pure=True)(part, dtype), (np.nan, width), dtype)
         for part in frame.to_delayed()
     ]
     return Table(da.concatenate(blocks), ("index", "column"), (0,), _columns(frame))
@@ -197,7 +174,7 @@ def _anndata(adata: Any, dataset: str | None, name: str) -> Table:
         slot, _, inner = key.partition("/")
         return adata.raw.X if slot == "raw" else getattr(adata, slot)[inner] if inner else adata.X
 
-    dataset = dataset and dataset.strip("/").replace("raw.X", "raw/X")
+    dataset = "raw/X" if dataset in ("raw", "raw.X") else dataset and dataset.strip("/")
     keys = [f"{slot}/{key}" for slot in ("layers", "obsm") for key in getattr(adata, slot) if key]
     keys += [] if adata.raw is None else ["raw/X"]
     if dataset not in keys and get("X") is not None:
@@ -294,6 +271,10 @@ def _single_table(data: Any, name: str) -> Table | None:
     if is_a(data, "netCDF4", "Variable"):
         dims = data.dimensions
         return Table(_NetcdfVariable(data, name, float), dims, time_axes(dims, ()))
+    if is_a(data, "anndata", "Raw"):
+        raise UnsupportedDataError("give the AnnData itself, with dataset='raw/X'")
+    if is_a(data, "xarray", "DataTree"):
+        raise UnsupportedDataError("give one variable of the DataTree, such as tree['group/sst']")
     if hasattr(data, "__array__"):
         return Table(MemoryArray(np.asarray(data), name))
     return None

@@ -15,11 +15,13 @@ from ..options import ReadOptions
 from . import axes
 from .arrays import Array
 from .conventions import find_table
+from .conventions.cf import is_time
 from .conventions.tables import Table
 from .files import locate, open_tree
+from .foreign import is_a
 from .labels import Labels, numbered
 from .lazy import LazySource
-from .objects import is_a, table_of
+from .objects import table_of
 from .parts import DensePart, Part
 from .source import Source, stack
 from .sparse_parts import SparsePart
@@ -32,6 +34,7 @@ class Request:
     options: ReadOptions
     expected: Labels | None = None
     column_allowed: bool = False
+    stacked: bool = False
 
 
 def _check_real(dtype: np.dtype, name: str) -> None:
@@ -45,6 +48,19 @@ def _check_real(dtype: np.dtype, name: str) -> None:
     )
 
 
+def _sample_axes(table: Table, labels: Labels, request: Request, name: str) -> axes.Axes:
+    if request.options.sample_axes is not None:
+        return axes.given(request.options.sample_axes, labels, name)
+    if (inferred := axes.inferred(labels, table.sample_axes, request.expected)) is not None:
+        return inferred
+    if request.stacked and any(map(is_time, labels.scalars().coords)):
+        raise DataError(
+            f"{name} is a field {labels.dims} at a single time. Pass sample_axes=() if each such "
+            "field is one sample, or sample_axes=0 to stack their rows"
+        )
+    return axes.default(labels, name, request.column_allowed)
+
+
 def _source(table: Table, request: Request) -> Source:
     values = table.values
     name = values.name if isinstance(values, Array | Part) else "the Dask array"
@@ -52,13 +68,10 @@ def _source(table: Table, request: Request) -> Source:
     shape = tuple(values.shape)
     dims = table.dims or tuple(map(numbered, range(len(shape))))
     labels = Labels(shape, dims, tuple(table.coords), tuple(table.flags))
-    if request.options.sample_axes is not None:
-        rows = axes.given(request.options.sample_axes, labels, name)
-    else:
-        inferred = axes.inferred(labels, table.sample_axes, request.expected)
-        rows = axes.default(labels, name, request.column_allowed) if inferred is None else inferred
+    rows = _sample_axes(table, labels, request, name)
     columns = axes.of_features(labels, rows, request.expected)
-    samples, features = [labels.part(rows)], labels.part(columns)
+    samples = [labels.part(rows) if rows else labels.scalars()]
+    features = labels.part(columns)
     if 0 in features.shape:
         raise DataError(f"{name} has shape {shape}, which leaves no features")
     if isinstance(values, SparsePart):
@@ -112,8 +125,9 @@ def _sources(data: Any, request: Request, name: str) -> list[Source] | None:
             )
         return [data]
     if isinstance(data, str | os.PathLike):
-        found = []
-        for location in locate(data, request.options.storage_options):
+        found, locations = [], locate(data, request.options.storage_options)
+        request = replace(request, stacked=request.stacked or len(locations) > 1)
+        for location in locations:
             with open_tree(location) as root:
                 found.append(_source(find_table(root, request.options.dataset), request))
         return found
@@ -121,6 +135,7 @@ def _sources(data: Any, request: Request, name: str) -> list[Source] | None:
         if not data:
             raise DataError("the list of data is empty")
         if not _is_rows(data):
+            request = replace(request, stacked=len(data) > 1)
             return [
                 open_source(item, request, f"item {at}", whole=True) for at, item in enumerate(data)
             ]

@@ -74,7 +74,7 @@ def _obsm_frame(frame: Node) -> tuple[Array, list[str]]:
 
 def _slot(adata: Node, dataset: str) -> Table | None:
     slot, _, key = dataset.replace("raw.X", "raw/X").partition("/")
-    raw = (slot, key) == ("raw", "X")
+    raw = slot == "raw" and key in ("", "X")
     if not (raw or slot in ("X", "layers", "obsm")):
         return None
     var = (adata.get("raw/var") or adata.child("raw.var")) if raw else adata.child("var")
@@ -86,6 +86,8 @@ def _slot(adata: Node, dataset: str) -> Table | None:
         values = Columns(f"{holder.name}/{key}", [(holder.array(), key, range(width))])
     else:
         node = (raw and (adata.get("raw/X") or adata.child("raw.X"))) or lookup(adata, dataset)
+        if slot != "X" and not (raw or key):
+            return None
         if node.text("encoding-type") == "dataframe":
             values, names = _obsm_frame(node)
             coords = [Coordinate("var", ("var",), names)]

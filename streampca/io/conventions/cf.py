@@ -20,16 +20,19 @@ _NOT_DATA = (
 )
 
 
+def is_time(coordinate: Coordinate) -> bool:
+    attrs = coordinate.attrs
+    return (
+        attrs.get("axis") == "T"
+        or attrs.get("standard_name") == "time"
+        or " since " in attrs.get("units", "")
+        or coordinate.values.dtype.kind == "M"
+    )
+
+
 def time_axes(dims: Sequence[str], coords: Sequence[Coordinate]) -> tuple[int, ...] | None:
     """The one axis that is time, by name or else by its coordinate."""
-    timed = {
-        c.name
-        for c in coords
-        if c.attrs.get("axis") == "T"
-        or c.attrs.get("standard_name") == "time"
-        or " since " in c.attrs.get("units", "")
-        or c.values.dtype.kind == "M"
-    }
+    timed = {coordinate.name for coordinate in coords if is_time(coordinate)}
     for names in (("time",), timed, _TIME_NAMES):
         axes = tuple(axis for axis, dim in enumerate(dims) if dim in names or dim.lower() in names)
         if len(axes) == 1:
@@ -63,9 +66,13 @@ def _coordinate(root: Node, variable: Node, name: str, sizes: dict[str, int]) ->
         root.get("/".join([*folders[:depth], name])) for depth in range(len(folders), -1, -1)
     )
     node = next(filter(None, nearest_first), None)
-    if node is None or not node.shape or node.text("NAME").startswith("This is a netCDF dimension"):
+    if (
+        node is None
+        or node.shape is None
+        or node.text("NAME").startswith("This is a netCDF dimension")
+    ):
         return None
-    dims, shape = node.dims or (name,), node.shape
+    dims, shape = (node.dims or (name,)) if node.shape else (), node.shape
     if node.dtype == "S1" and len(shape) > 1:  # text, spelled along the last axis
         dims, shape = dims[: len(shape) - 1], shape[:-1]
     if shape != tuple(sizes.get(dim) for dim in dims):

@@ -99,6 +99,8 @@ def _fixed_groups(frame: Node) -> tuple[list[_Group], list[Any] | None]:
     for block in range(int(frame.attr("nblocks") or 0)):
         node = lookup(frame, f"block{block}_values")
         labels = _fixed_labels(frame, f"block{block}_items")
+        if node.attr("shape") is not None:  # how pandas marks the placeholder for no values
+            raise DataError(f"{frame.name} is an empty DataFrame")
         if not node.is_numeric or node.text("value_type"):
             raise _refuse(frame, labels or [], node.text("value_type") or "text or objects")
         array = node.array()

@@ -40,9 +40,10 @@ def is_sparse_group(node: Node) -> bool:
 def shape_of(node: Node) -> tuple[int, ...]:
     if node.shape is not None:
         return node.shape
-    stored = node.child("shape")
-    given = [node.attr("shape"), node.attr("h5sparse_shape"), stored and stored.array().read_all()]
-    return tuple(int(size) for size in next((shape for shape in given if shape is not None), ()))
+    given = [node.attr("shape"), node.attr("h5sparse_shape")]
+    if stored := node.child("shape"):
+        given.append(stored.array().read_all())
+    return next((tuple(map(int, shape)) for shape in given if shape is not None), ())
 
 
 def matrices(node: Node, depth: int = 12) -> Iterator[Node]:

@@ -1,0 +1,95 @@
+"""Each example runs as a script, and agrees with its field's own tool."""
+
+import runpy
+from pathlib import Path
+
+import anndata
+import numpy as np
+import pytest
+import xarray as xr
+from eofs.standard import Eof
+from reference import assert_accurate, scaled
+
+import streampca
+
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+
+
+def run(name, capsys, printed):
+    """The example's functions, once it has run as a script."""
+    functions = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    assert printed in capsys.readouterr().out
+    return functions
+
+
+def assert_same_scores(found, expected, pca):
+    signs = np.sign(np.sum(found * expected, axis=0))
+    tolerance = 1e-5 * np.sqrt(pca.explained_variance_[0])
+    np.testing.assert_allclose(found, expected * signs, rtol=0, atol=tolerance)
+
+
+@pytest.fixture
+def single_cell(tmp_path, capsys):
+    """The model, its results, and the counts of the cells that passed."""
+    example = run("single_cell", capsys, "400 of 800 genes")
+    example["write_counts"](tmp_path / "counts.h5ad")
+    adata = anndata.read_h5ad(tmp_path / "counts.h5ad")
+    adata.X = adata.X.astype(np.float64)
+    return *example["analyse"](tmp_path / "counts.h5ad"), adata[adata.obs["passed_qc"]].copy()
+
+
+def test_single_cell_agrees_with_numpy(single_cell):
+    pca, result, adata = single_cell
+    counts = adata.X.toarray()
+    logs = np.log1p(1e4 * counts / counts.sum(axis=1, keepdims=True))
+    detected = np.flatnonzero((counts > 0).sum(axis=0) >= 20)
+    dispersion = logs[:, detected].var(axis=0) / logs[:, detected].mean(axis=0)
+    variable = np.sort(detected[np.argsort(dispersion)[-400:]])
+    np.testing.assert_array_equal(np.flatnonzero(pca.feature_mask_), variable)
+    assert scaled(logs[:, variable], scale=True).max() > 10  # so the clip matters
+    assert_accurate(pca, logs[:, variable], scale=True, clip=10)
+    left, values, _ = np.linalg.svd(scaled(logs[:, variable], scale=True, clip=10), False)
+    assert_same_scores(result.obsm["X_pca"], (left * values)[:, :10], pca)
+
+
+@pytest.mark.filterwarnings("ignore:zero-centering")
+def test_single_cell_agrees_with_scanpy(single_cell):
+    scanpy = pytest.importorskip("scanpy")
+    pca, result, adata = single_cell
+    adata.X = adata.X.toarray()
+    scanpy.pp.normalize_total(adata, target_sum=1e4)
+    scanpy.pp.log1p(adata)
+    adata = adata[:, pca.feature_mask_].copy()
+    scanpy.pp.scale(adata, max_value=10)
+    scanpy.pp.pca(adata, 10, dtype="float64")
+    for key in ("variance", "variance_ratio"):
+        np.testing.assert_allclose(result.uns["pca"][key], adata.uns["pca"][key], rtol=1e-5)
+    assert_same_scores(result.obsm["X_pca"], adata.obsm["X_pca"], pca)
+
+
+def test_climate_agrees_with_eofs(tmp_path, capsys):
+    example = run("climate", capsys, "longitude 210")
+    example["write_years"](tmp_path)
+    pca, maps, series = example["analyse"](tmp_path)
+    sst = xr.concat(map(xr.load_dataarray, sorted(tmp_path.iterdir())), "time")
+    by_year = sst.values.reshape(-1, 12, *sst.shape[1:])
+    anomalies = (by_year - by_year.mean(axis=0)).reshape(sst.shape)
+    eof = Eof(anomalies, np.sqrt(np.cos(np.deg2rad(sst["lat"].values)))[:, None])
+    np.testing.assert_allclose(pca.explained_variance_, eof.eigenvalues(4), rtol=1e-5)
+    np.testing.assert_allclose(pca.explained_variance_ratio_, eof.varianceFraction(4), rtol=1e-5)
+    assert_same_scores(series.values, eof.pcs(npcs=4), pca)
+    signs = np.sign(np.nansum(maps.values * eof.eofs(neofs=4), axis=(1, 2), keepdims=True))
+    np.testing.assert_allclose(maps, signs * eof.eofs(neofs=4), atol=1e-6)  # land is NaN in both
+    np.testing.assert_array_equal(series["time"], sst["time"])
+
+
+def test_embeddings_come_out_white(tmp_path, capsys):
+    example = run("embeddings", capsys, "nearest to row 7\n")
+    example["write_shards"](tmp_path)
+    vectors = np.concatenate([np.load(path) for path in sorted(tmp_path.iterdir())], dtype=float)
+    example["whiten"](tmp_path)
+    pca, whitened = streampca.load(tmp_path / "model.h5"), np.load(tmp_path / "whitened.npy")
+    assert_accurate(pca, vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
+    np.testing.assert_allclose(np.cov(whitened.T), np.eye(32), atol=1e-5)
+    query = example["embed"](vectors[-1], *pca.affine())
+    np.testing.assert_allclose(query, whitened[-1], atol=1e-4)

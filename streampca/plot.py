@@ -3,6 +3,7 @@
 Arguments count components from 0, as `components_` does; labels count them from 1.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ from .sizes import ceil_div
 try:
     import matplotlib
     from matplotlib.colors import LogNorm
-    from matplotlib.ticker import MaxNLocator, PercentFormatter
+    from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter
 except ImportError as error:
     raise MissingExtraError("pictures need matplotlib; install streampca[plot]") from error
 
@@ -35,7 +36,7 @@ __all__ = ["loadings", "scores", "scree"]
 Array = np.ndarray
 
 MOST_POINTS = 20_000  # beyond this, scores are drawn as a density
-DENSITY_BINS = 160
+MOST_BINS = 200
 ROWS_AT_ONCE = 2**21
 NEGLIGIBLE_SHARE = 1e-15
 MOST_BARS = 20
@@ -121,10 +122,13 @@ def _draw_density(ax: Any, source: Source, columns: list[int]) -> None:
     ends = np.array([(pair.min(axis=0), pair.max(axis=0)) for pair in finite() if len(pair)])
     if not len(ends):
         raise DataError(f"{source.name} has no row of finite scores")
-    edges = [np.histogram_bin_edges(ends[..., axis], DENSITY_BINS) for axis in (0, 1)]
+    bins = min(MOST_BINS, math.isqrt(source.shape[0] // 8))  # sparser cells look like noise
+    edges = [np.histogram_bin_edges(ends[..., axis], bins) for axis in (0, 1)]
     counts = np.sum([np.histogramdd(pair, edges)[0] for pair in finite()], axis=0)
     mesh = ax.pcolormesh(*edges, np.ma.masked_equal(counts.T, 0), norm=LogNorm(), rasterized=True)
-    ax.figure.colorbar(mesh, ax=ax, label="samples in a cell")
+    ticks = LogLocator(subs=(1, 3))
+    bar = ax.figure.colorbar(mesh, ax=ax, ticks=ticks, format="{x:,.0f}", label="samples in a cell")
+    bar.minorticks_off()
 
 
 def _draw_points(ax: Any, points: Array, color: Array | None) -> None:

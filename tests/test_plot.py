@@ -72,7 +72,7 @@ def test_many_scores_are_a_density_read_in_pieces(tmp_path, monkeypatch):
     values[:7001] = np.nan
     np.save(tmp_path / "scores.npy", values)
     mesh = plot.scores(tmp_path / "scores.npy", (0, 2)).axes[0].collections[0]
-    expected = np.histogram2d(*values[7001:, [0, 2]].T, bins=plot.DENSITY_BINS)[0]
+    expected = np.histogram2d(*values[7001:, [0, 2]].T, bins=mesh.get_array().shape)[0]
     np.testing.assert_array_equal(mesh.get_array().filled(0), expected.T)
 
 

@@ -9,7 +9,7 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 import numpy as np
@@ -44,7 +44,8 @@ def _is_count(value: Any, least: int = 1) -> bool:
 
 
 def _is_between(value: Any, low: float, high: float = math.inf) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and low < float(value) < high
+    number = isinstance(value, int | float | np.integer | np.floating)
+    return number and not isinstance(value, bool) and bool(low < value < high)
 
 
 def _checked_step(step: Any) -> Step:
@@ -105,7 +106,7 @@ class ModelOptions:
         _require(
             k is None
             or _is_count(k)
-            or (isinstance(k, float) and 0 < k < 1)
+            or _is_between(k, 0, 1)
             or (isinstance(k, str) and k == "auto"),
             "n_components",
             k,

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .errors import NotFoundError, OptionError, ReadError
+from .errors import DataError, NotFoundError, OptionError, ReadError
 from .features import Features
 from .fitting import Fitted
 from .io.atomic import check_target, local_path, new_hdf5, replacing
@@ -33,7 +33,7 @@ VERSION = 1
 _PER_COMPONENT = ("explained_variance", "explained_variance_ratio", "singular_values", "whitening")
 _PER_FEATURE = ("mean", "var", "scale", "shift", "remainder", "multiplier")
 _FLAGS = ("center", "scale", "whiten")
-_SETTINGS = ("solver", "ddof", "missing", "max_passes", "random_state")
+_SETTINGS = ("solver", "ddof", "missing", "max_passes")
 _OPTIONAL_SETTINGS = ("clip", "sketch_size", "tol")
 _INFO = (
     "solver", "precision", "passes", "variance_error_bound", "absent_chunks",
@@ -74,7 +74,8 @@ def _optional(group: Any, name: str, *shape: int | None) -> Array | None:
 
 def _write_options(group: Any, options: ModelOptions) -> None:
     _put(group, _fields(options, *_FLAGS, *_SETTINGS, *_OPTIONAL_SETTINGS))
-    count = options.n_components or "all"
+    count, seed = options.n_components or "all", options.random_state
+    _put(group, {"random_state": seed if seed < 2**63 else str(seed)})
     _put(group, {"n_components": count, "preprocess": json.dumps(options.preprocess)})
 
 
@@ -84,10 +85,14 @@ def _read_options(group: Any, features: Features) -> ModelOptions:
     settings |= {name: bool(group.attrs[name]) for name in _FLAGS}
     if settings["n_components"] == "all":
         settings["n_components"] = None
+    # By name where possible, so that fitting afresh on columns in another order picks the same.
+    chosen, names = features.chosen, features.names
+    named = chosen is not None and names is not None and len(set(names)) == len(names)
     return ModelOptions(
         **settings,
+        random_state=int(group.attrs["random_state"]),
         preprocess=json.loads(group.attrs["preprocess"]),
-        features=features.chosen,
+        features=features.narrow(np.asarray(names)) if named else chosen,
         feature_factor=None if features.factor is None else features.widen(features.factor, 1),
     )
 
@@ -219,7 +224,10 @@ def save(path: PathLike, fitted: Fitted, options: ModelOptions, overwrite: bool)
         _put(file, {"format": FORMAT, "format_version": VERSION})
         _put(file, {"input_epsilon": fitted.epsilon, "absent_chunks": fitted.absent_chunks})
         _write_options(file.create_group("options"), options)
-        _write_features(file.create_group("features"), fitted.features)
+        try:
+            _write_features(file.create_group("features"), fitted.features)
+        except ValueError as error:  # HDF5 text is UTF-8 without NUL
+            raise DataError(f"a feature's label cannot be saved; rename it: {error}") from None
         if fitted.model:
             _write_model(file, fitted.model)
         if fitted.state:

@@ -137,10 +137,10 @@ def test_the_coarsest_batch_with_rows_decides_what_is_rounding():
     data = DATA[:, :2] @ planted(2, 3, offset=0)
     mixed = fed([data[:100], data[100:].astype("f2")], whiten=True)
     assert not mixed.transform(DATA[:, :3])[:, 2].any()
-    fine = data + 1e-4 * DATA[:, 2:5]
-    assert_close(
-        fed([fine, fine[:0].astype("f2")], whiten=True).transform(fine).var(0, ddof=1), np.ones(3)
-    )
+    fine = data + 1e-3 * DATA[:, 2:5] / 3  # above the 1e-9 λ₁ that one pass resolves
+    scores = fed([fine, fine[:0].astype("f2")], whiten=True).transform(fine)
+    np.testing.assert_allclose(scores.var(axis=0, ddof=1), 1, rtol=1e-5)
+    assert not fed([fine, fine[:1].astype("f2")], whiten=True).transform(fine)[:, 2].any()
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -30,7 +30,7 @@ CONTINUABLE = [
     {"n_components": 3, "solver": "incremental", "sketch_size": 5},
 ]
 FINAL = [
-    {"n_components": 3, "solver": "krylov", "tol": 1e-7, "max_passes": 30, "random_state": 5},
+    {"n_components": 3, "solver": "krylov", "tol": 1e-7, "max_passes": 30, "random_state": 2**70},
     {"n_components": 3, "solver": "gram"},
     {"n_components": 3, "scale": True, "clip": 1.5},
 ]
@@ -112,6 +112,15 @@ def test_names_are_kept(path):
     loaded = reloaded(pca, path)
     assert list(loaded.feature_names_in_) == list(frame.columns)
     np.testing.assert_array_equal(loaded.transform(frame.iloc[:, 2::-1]), pca.transform(frame))
+    assert_same_bits(loaded.fit(frame.iloc[:, ::-1]), pca.fit(frame.iloc[:, ::-1]))
+
+
+@pytest.mark.parametrize("name", ["a\0b", "\udc80"])
+def test_a_name_that_hdf5_cannot_hold_is_refused(name, path):
+    frame = pd.DataFrame(DATA[:, :2], columns=pd.Index(["a", name], object))
+    with pytest.raises(DataError, match="rename"):
+        streampca.fit(frame).save(path)
+    assert not list(path.parent.iterdir())
 
 
 def test_coordinates_are_kept(path):

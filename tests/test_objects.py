@@ -123,6 +123,12 @@ def test_what_is_not_a_matrix_of_numbers(data, message):
         streampca.fit(data)
 
 
+def test_a_loader_may_wrap_its_batches_but_not_add_labels():
+    assert_accurate(streampca.fit(iter([[X[:9]], [X[9:]]]), 3), X)
+    with pytest.raises(streampca.DataError, match="batch 0 is a tuple of 2 arrays"):
+        streampca.fit(iter([(X, X)]))
+
+
 # Matching by name
 
 

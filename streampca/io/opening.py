@@ -207,7 +207,12 @@ class Batches:
         self._read = False
 
     def _open(self, batch: Any, number: int) -> Source:
-        if isinstance(batch, list | tuple) and len(batch) == 1 and getattr(batch[0], "ndim", 0) > 1:
+        if isinstance(batch, list | tuple) and batch and getattr(batch[0], "ndim", 0) > 1:
+            if len(batch) > 1:
+                raise DataError(
+                    f"batch {number} is a {type(batch).__name__} of {len(batch)} arrays, such as "
+                    "data and labels; pass the data alone, as in (x for x, _ in loader)"
+                )
             batch = batch[0]  # as a PyTorch loader over one tensor yields it
         options = replace(self.request.options, samples=None)
         return open_source(batch, replace(self.request, options=options), f"batch {number}")

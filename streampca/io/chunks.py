@@ -38,7 +38,7 @@ def is_present(at: Stored | None) -> bool:
 class _Piece(NamedTuple):
     """The overlap of a chunk and a box; one entry per axis."""
 
-    index: tuple[int, ...]
+    cell: tuple[int, ...]
     shape: tuple[int, ...]
     inside: Box
     target: Box
@@ -95,7 +95,7 @@ class ChunkedArray(Array):
     def _fetch(
         self, piece: _Piece, session: Session, space: Workspace | None
     ) -> tuple[Bytes, Any] | None:
-        at = self.locate(piece.index, session)
+        at = self.locate(piece.cell, session)
         if at is None:
             return None
         start, size = at.start, at.size
@@ -123,9 +123,9 @@ class ChunkedArray(Array):
         try:
             data = codecs.decode(data, at.codecs, size, self.dtype.itemsize, space)
         except ValueError as error:
-            corner = tuple(ticks[cell] for ticks, cell in zip(self.ticks, piece.index, strict=True))
+            corner = tuple(ticks[cell] for ticks, cell in zip(self.ticks, piece.cell, strict=True))
             raise ReadError(
-                f"{self.name}: chunk {piece.index}, which starts at {corner} and is stored in "
+                f"{self.name}: chunk {piece.cell}, which starts at {corner} and is stored in "
                 f"{at.location.name}, cannot be decoded: {error}"
             ) from None
         stored = np.ndarray([shape[axis] for axis in self.order], self.dtype, data)

@@ -13,7 +13,7 @@ from .locations import LocalLocation, Location, ZipLocation
 from .netcdf3 import open_netcdf3
 from .nodes import Leaf, Node
 from .remote import RemoteLocation, as_file, is_url
-from .zarr_store import ZarrNode
+from .zarr_store import METADATA_FILES, ZarrNode
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _ZIP_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")
@@ -112,7 +112,7 @@ def _head(location: Location) -> bytes | None:
 def open_tree(location: Location) -> Iterator[Node]:
     head = _head(location)
     if head and head.startswith(_ZIP_SIGNATURES) and not location.name.endswith(".npz"):
-        location, head = ZipLocation.of(location, as_file(location)), None
+        location, head = ZipLocation.of(location, as_file(location), METADATA_FILES), None
     if head is None:
         if root := ZarrNode.at(location):
             yield root

@@ -14,6 +14,7 @@ from .arrays import Array, Box, Session, extent
 from .locations import LocalLocation, Location
 
 SHORT_STRIDE = 256  # bytes; reading over gaps this small beats a request for each piece
+MAP_PROBES = 8  # places along the diagonal at which a map is compared with its file
 
 
 def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
@@ -117,5 +118,10 @@ def behind_memmap(values: np.memmap) -> FlatArray | None:
         str(path), LocalLocation(str(path)), offset, values.shape, values.dtype, values.strides
     )
     # The path may by now name another file than the one that is mapped.
-    corner = tuple(slice(0, min(size, 4)) for size in values.shape)
-    return array if array.read(corner, Session()).tobytes() == values[corner].tobytes() else None
+    session = Session()
+    for step in range(MAP_PROBES + 1):
+        corner = [(size - 1) * step // MAP_PROBES for size in values.shape]
+        box = tuple(slice(at, min(at + 4, n)) for at, n in zip(corner, values.shape, strict=True))
+        if array.read(box, session).tobytes() != values[box].tobytes():
+            return None
+    return array

@@ -14,7 +14,7 @@ import numpy as np
 from ..errors import ReadError, StreamPCAError, UnsupportedDataError
 from ..sizes import ceil_div
 from . import codecs
-from .arrays import Array, Box, Session, Ticks, box_text, regular_grid
+from .arrays import Array, Box, Session, Ticks, box_text, extent, regular_grid
 from .chunks import ChunkedArray, Stored
 from .flat import FlatArray, dense_strides
 from .locations import LocalLocation, Location
@@ -182,6 +182,18 @@ class Hdf5Chunks(ChunkedArray):
         return Stored(self.location, address, size, applied)
 
 
+def _read_box(dataset: h5py.Dataset, box: Box) -> np.ndarray:
+    stored, dtype = dataset.id.get_type(), dataset.dtype
+    same_bytes = not dtype.hasobject and stored.get_size() == dtype.itemsize
+    if not (box and same_bytes and stored.detect_class(h5py.h5t.BITFIELD)):
+        return np.asarray(dataset[box])
+    # PyTables stores booleans as bitfields, which HDF5 cannot convert, so they are read as stored.
+    values, space = np.empty(extent(box), dtype), dataset.id.get_space()
+    space.select_hyperslab(tuple(part.start for part in box), values.shape)
+    dataset.id.read(h5py.h5s.create_simple(values.shape), space, values, mtype=stored)
+    return values
+
+
 class Hdf5Dataset(Array):
     """Any dataset, read by h5py: from `location`, or else from the handle itself."""
 
@@ -232,7 +244,7 @@ class Hdf5Dataset(Array):
             session.tally.absent_chunks += self.empty
         session.tally.values += self.touched(box)
         try:
-            return np.asarray(dataset[box])
+            return _read_box(dataset, box)
         except OSError as error:
             lacking = [code for code in _filter_codes(dataset) if not h5py.h5z.filter_avail(code)]
             reason = f"the plugin for HDF5 filter {lacking[0]} is missing" if lacking else error

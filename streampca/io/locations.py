@@ -173,8 +173,8 @@ class ZipLocation(Location):
     key: str = ""
 
     @classmethod
-    def of(cls, archive: Location, file: Any) -> "ZipLocation":
-        """The innermost folder that holds all of the archive's members."""
+    def of(cls, archive: Location, file: Any, markers: Sequence[str]) -> "ZipLocation":
+        """The innermost folder that holds every member whose base name is one of `markers`."""
         try:
             with zipfile.ZipFile(file) as opened:
                 entries = opened.infolist()
@@ -188,7 +188,8 @@ class ZipLocation(Location):
             for e in entries
             if not e.is_dir() and not e.filename.startswith("__MACOSX/")
         }
-        return cls(archive, members, os.path.commonprefix(list(members)).rpartition("/")[0])
+        marked = [name for name in members if name.rpartition("/")[2] in markers]
+        return cls(archive, members, os.path.commonprefix(marked).rpartition("/")[0])
 
     @property
     def remote(self) -> bool:  # type: ignore[override]

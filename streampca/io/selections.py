@@ -38,6 +38,10 @@ def selection(choice: Any, labels: Sequence[Labels], option: str) -> range | np.
             f"{option} must be a boolean mask, a slice or integers, "
             f"not {values.dtype} {values.shape}"
         )
+    if values.size == size > 2 and np.isin(values, (0, 1)).all():
+        raise OptionError(
+            f"{option} holds only 0 and 1, which would be indices; for a mask, use .astype(bool)"
+        )
     if len(outside := values[(values < -size) | (values >= size)]):
         raise OptionError(f"{option} has the index {outside[0]}, but there are {size} {option}")
     return values.astype(np.intp) % max(1, size)

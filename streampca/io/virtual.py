@@ -177,7 +177,7 @@ class VirtualArray(Array):
         """Each source that a box touches, the box to read from it, and where that goes."""
         corner = np.array([part.start for part in box])
         lows, highs = np.maximum(self.starts, corner), np.minimum(self.stops, corner + extent(box))
-        for at in np.flatnonzero((lows < highs).all(axis=1)):
+        for at in np.flatnonzero((lows < highs).all(axis=1)).tolist():
             placement = self.placements[at]
             shared = tuple(map(slice, lows[at].tolist(), highs[at].tolist()))
             goes = tuple(map(slice, (lows[at] - corner).tolist(), (highs[at] - corner).tolist()))

@@ -1,0 +1,157 @@
+import pickle
+
+import netCDF4
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import planted
+from storage_checks import (
+    assert_boxes_equal,
+    assert_reads,
+    dtypes,
+    grids,
+    open_files,
+    reader,
+    snapshot,
+    values,
+)
+
+import streampca
+from streampca.io.flat import FlatArray
+from streampca.io.locations import LocalLocation
+
+DATA = planted(120, 8)
+VARIANTS = ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA"]
+
+
+def saved(path, data=DATA):
+    np.save(path, data)
+    return path
+
+
+@given(grids(), dtypes, st.sampled_from("CF"), st.sampled_from([(1, 0), (2, 0), (3, 0)]), st.data())
+def test_npy_equals_numpy(tmp_path_factory, grid, dtype, order, version, data):
+    path = tmp_path_factory.getbasetemp() / "boxes.npy"
+    expected = np.asarray(values((*grid[0][1:], 40), dtype), order=order)
+    with open(path, "wb") as file:
+        np.lib.format.write_array(file, expected, version)
+    assert_boxes_equal(data.draw, reader(path), expected)
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", ">i2", "u4", "i8", "f2", ">f4", ">f8", "g"])
+@pytest.mark.parametrize("order", "CF")
+def test_every_real_dtype(tmp_path, both_routes, dtype, order):
+    data = np.asarray(values((120, 8), dtype), order=order)
+    assert assert_reads(saved(tmp_path / "x.npy", data), data).info_.passes == 1
+
+
+@pytest.mark.parametrize("axes", [1, (0, 2), (2, 1)])
+def test_sample_axes_of_a_fortran_file(tmp_path, both_routes, axes):
+    data = np.asfortranarray(values((9, 50, 7)))
+    moved = np.moveaxis(data, axes, range(np.size(axes)))
+    expected = moved.reshape(np.prod(moved.shape[: np.size(axes)]), -1)
+    assert_reads(saved(tmp_path / "x.npy", data), expected, sample_axes=axes)
+
+
+def test_globs_stack_in_natural_order_and_lists_as_given(tmp_path, both_routes):
+    (tmp_path / "day2").mkdir()
+    (tmp_path / "day10").mkdir()
+    names = ["day2/part1.npy", "day2/part9.npy", "day2/part10.npy", "day10/part1.npy"]
+    pieces = np.split(DATA, [1, 50, 70])
+    pieces[1] = pieces[1].astype(">f4")
+    paths = [saved(tmp_path / name, piece) for name, piece in zip(names, pieces, strict=True)]
+    before = snapshot(tmp_path)
+    assert_reads(str(tmp_path / "day*/part*.npy"), np.vstack(pieces))
+    assert_reads(tmp_path / "**/*.npy", np.vstack(pieces))
+    assert_reads(paths[::-1], np.vstack(pieces[::-1]))
+    assert snapshot(tmp_path) == before
+    assert not open_files(tmp_path)
+
+
+def test_a_name_that_looks_like_a_glob(tmp_path):
+    saved(tmp_path / "run1.npy", 2 * DATA)
+    assert_reads(saved(tmp_path / "run[1].npy"), DATA)
+    assert_reads(f"file://{tmp_path}/run[1].npy", DATA)
+
+
+VIEWS = {
+    "whole": lambda x: x,
+    "rows": lambda x: x[17:90],
+    "every third row": lambda x: x[5::3],
+    "columns": lambda x: x[:, 40:46],
+    "every tenth column": lambda x: x[:, 1::10],
+    "transposed": lambda x: x.T[3:, :9],
+    "view of a view": lambda x: x[10:][5:, 2:].reshape(105, 2, 29)[:, 1],
+    "reversed": lambda x: x[::-1],
+    "computed": lambda x: 2 * x,
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_memory_maps_and_their_views(tmp_path, both_routes, view):
+    data = planted(120, 60)
+    mapped = VIEWS[view](np.load(saved(tmp_path / "x.npy", data), mmap_mode="r"))
+    assert (type(reader(mapped)) is FlatArray) == (view not in ("reversed", "computed"))
+    assert_reads(mapped, VIEWS[view](data))
+
+
+def test_a_strided_view_is_not_read_value_by_value(tmp_path, monkeypatch):
+    mapped = np.load(saved(tmp_path / "x.npy", planted(120, 60)), mmap_mode="r")
+    source, requests, read_runs = streampca.open(mapped[:, ::10]), [], LocalLocation.read_runs
+
+    def counted(location, starts, out):
+        requests.extend(starts)
+        read_runs(location, starts, out)
+
+    monkeypatch.setattr(LocalLocation, "read_runs", counted)
+    streampca.fit(source)
+    assert 0 < len(requests) <= 2 * 120
+
+
+def test_a_raw_map_with_an_offset_is_not_copied_by_pickling(tmp_path):
+    (tmp_path / "raw").write_bytes(b"head!" + DATA.tobytes())
+    sent = pickle.dumps(streampca.open(np.memmap(tmp_path / "raw", "f8", "r", 5, DATA.shape)))
+    assert len(sent) < DATA.nbytes / 2
+    assert_reads(pickle.loads(sent), DATA)
+
+
+def test_maps_that_differ_from_their_path(tmp_path):
+    edited = np.load(saved(tmp_path / "x.npy"), mmap_mode="c")
+    edited[50:] *= 2
+    assert_reads(edited, np.array(edited))
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+    saved(tmp_path / "new.npy", np.vstack([DATA[:60], 3 * DATA[60:]])).replace(tmp_path / "x.npy")
+    assert_reads(mapped, DATA)
+
+
+@given(
+    st.sampled_from(VARIANTS),
+    st.lists(st.tuples(st.sampled_from(["i1", "i2", "i4", "f4", "f8"]), st.booleans()), min_size=1),
+    st.data(),
+)
+def test_netcdf3_equals_the_c_library(tmp_path_factory, variant, variables, data):
+    path = tmp_path_factory.getbasetemp() / "boxes.nc"
+    with netCDF4.Dataset(path, "w", format=variant) as file:
+        file.history = "odd" * data.draw(st.sampled_from([1, 30_000]))
+        for name, size in {"record": None, "fixed": 5, "y": 3, "x": 7}.items():
+            file.createDimension(name, size)
+        for at, (dtype, is_record) in enumerate(variables):
+            dims = ("record" if is_record else "fixed", "y", "x")
+            file.createVariable(f"v{at}", dtype, dims)[:] = values((5, 3, 7), dtype, at)
+            file[f"v{at}"].levels = np.arange(3, dtype="i2")
+    at = data.draw(st.integers(0, len(variables) - 1))
+    expected = values((5, 3, 7), variables[at][0], at)
+    assert_boxes_equal(data.draw, reader(path, dataset=f"v{at}"), expected)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_netcdf3_record_variables(tmp_path, both_routes, variant):
+    dtype = "u2" if variant == "NETCDF3_64BIT_DATA" else "i2"
+    data = (100 * DATA[:, :7] + 5000).astype(dtype)
+    with netCDF4.Dataset(tmp_path / "x.nc", "w", format=variant) as file:
+        file.createDimension("time", None)
+        file.createDimension("station", 7)
+        file.createVariable("time", "f8", ("time",))[:] = np.arange(120)
+        file.createVariable("level", dtype, ("time", "station"))[:] = data
+    assert assert_reads(tmp_path / "x.nc", data).info_.passes == 1

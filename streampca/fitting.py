@@ -1,7 +1,8 @@
 """Fitting data that can be read again: from a source and options to a model."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from .execution.runner import Partial, Runner
 from .execution.scans import RowScan
 from .features import Features
 from .io.atomic import check_target, local_path
-from .io.lazy import LazySource
+from .io.lazy import LazySource, counted
 from .io.opening import Request, open_source
 from .io.source import Source
 from .kernels.eigen import Subspace
@@ -24,7 +25,7 @@ from .planning import SOLVERS, Plan, check_width, choose, describe
 from .preprocessing import Steps
 from .scaling import check_size
 from .solvers import gram, krylov
-from .solvers.job import Estimate, Job, Problem, Solution
+from .solvers.job import Job, Problem, Solution
 from .summaries.accumulator import Accumulator
 from .summaries.audit import Audit
 from .summaries.covariance import Covariance, RotatedCovariance
@@ -33,26 +34,31 @@ from .summaries.moments import Moments, Variances
 from .summaries.product import Product
 from .summaries.statistics import Statistics
 
-STATE_KINDS = (Accumulator, Moments, Covariance, Audit, LowRank)
 _CHECKPOINT_KINDS = (
-    *STATE_KINDS, Partial, Variances, RotatedCovariance, Product, Statistics, Subspace, krylov.State, gram.Columns, gram.Presence,
+    Accumulator, Audit, Covariance, LowRank, Moments, Partial, Product, RotatedCovariance,
+    Statistics, Subspace, Variances, krylov.State, gram.Columns, gram.Presence,
 )  # fmt: skip
 
 
-def open_column(data: Any, reading: ReadOptions, name: str) -> Source:
-    """Data that runs beside the samples, such as weights or targets."""
+def open_column(data: Any, source: Source, reading: ReadOptions, name: str) -> Source | None:
+    """Data that runs beside the samples of `source`, such as weights or targets."""
+    if data is None:
+        return None
     options = ReadOptions(
         unwritten="error" if reading.unwritten == "error" else "fill",
         storage_options=reading.storage_options,
     )
     request = Request(options, column_allowed=True)
-    source = open_source(data, request, name)
-    if isinstance(source, LazySource) or source.order is not None:
-        values = source.array.compute() if isinstance(source, LazySource) else None
-        if values is None:
-            raise DataError(f"{name} was opened with samples out of order; give it as an array")
-        return open_source(values, request, name)
-    return source
+    column = open_source(data, request, name)
+    if isinstance(column, LazySource):  # whose chunks need not line up with the data's
+        column = replace(open_source(column.computed(), request, name), features=column.features)
+    if column.order is not None:
+        raise DataError(f"{name} was opened with samples out of order; give it as an array")
+    if column.shape[0] != source.stored_rows:
+        raise DataError(
+            f"{name} has {column.shape[0]} rows, but {source.name} has {source.stored_rows}"
+        )
+    return column
 
 
 def row_scan(
@@ -61,27 +67,16 @@ def row_scan(
     """A scan whose weights and targets are checked to be as long as the data."""
     if weights is None and targets is None:
         return RowScan(source, steps)
-    source = source.counted() if isinstance(source, LazySource) else source
-    if (
-        np.ndim(weights) > 1 and np.shape(weights) == source.sample_labels[0].shape
-        if hasattr(weights, "__array__")
-        else False
-    ):
+    source = counted(source)
+    sample_shape = source.sample_labels[0].shape
+    if len(sample_shape) > 1 and getattr(weights, "shape", None) == sample_shape:
         weights = np.ravel(weights)
-    sides = [
-        None if data is None else open_column(data, reading, name)
-        for data, name in ((weights, "sample_weight"), (targets, "y"))
-    ]
-    for side, name in zip(sides, ("sample_weight", "y"), strict=True):
-        if side and side.shape[0] != source.stored_rows:
-            raise DataError(
-                f"{name} has {side.shape[0]} rows, but {source.name} has {source.stored_rows}"
-            )
-    if sides[0] and sides[0].shape[1] != 1:
+    column = open_column(weights, source, reading, "sample_weight")
+    if column and column.shape[1] != 1:
         raise DataError(
-            f"sample_weight has shape {sides[0].shape}; it needs one number for each sample"
+            f"sample_weight has shape {column.shape}; it needs one number for each sample"
         )
-    return RowScan(source, steps, *sides)
+    return RowScan(source, steps, column, open_column(targets, source, reading, "y"))
 
 
 def pose(
@@ -129,7 +124,7 @@ def plan_of(problem: Problem) -> Plan:
     return describe(problem, *choose(problem))
 
 
-def solve_with_gaps(job: Job, solve: Any) -> Any:
+def solve_with_gaps(job: Job, solve: Callable[[Job], Any]) -> Any:
     """Filling gaps takes a pass for the means, which is made only once a gap is met."""
 
     def attempt() -> Any:
@@ -148,27 +143,22 @@ def solve_with_gaps(job: Job, solve: Any) -> Any:
 
 
 def run_job(
-    problem: Problem, run: RunOptions, solve: Any = None, solver: str | None = None
+    problem: Problem,
+    run: RunOptions,
+    solve: Callable[[Job], Any] | None = None,
+    solver: str | None = None,
 ) -> tuple[Any, Job]:
     """Plan, and make the passes. A resumed fit keeps the solver that it began with."""
-    checkpoint = _checkpoint(problem, run)
-    estimate: Estimate
-    estimate, reason = choose(problem, solver or (checkpoint and checkpoint.entries.get("solver")))  # type: ignore[arg-type]
-    rows = problem.source.shape[0]
-    passes = (
-        describe(problem, estimate, reason).passes
-        if estimate.solver == "krylov"
-        else 1 + (estimate.solver == "gram")
-    )
-    limit = (
-        blas_threads(problem.machine.cores)
-        if problem.machine.cores < usable_cores()
-        else nullcontext()
-    )
-    with Progress(run.progress, None if rows is None else rows * passes) as progress, limit:
-        job = Job(problem, estimate, Runner(problem.machine, progress, checkpoint))
-        if checkpoint:
-            checkpoint.entries["solver"] = estimate.solver
+    machine, rows, checkpoint = problem.machine, problem.source.shape[0], _checkpoint(problem, run)
+    begun_with = checkpoint.read("solver") if checkpoint else None
+    estimate, _ = choose(problem, solver or begun_with)
+    passes = {"krylov": estimate.passes, "gram": 2}.get(estimate.solver, 1)
+    with (
+        Progress(run.progress, None if rows is None else rows * passes) as progress,
+        blas_threads(machine.cores) if machine.cores < usable_cores() else nullcontext(),
+    ):
+        job = Job(problem, estimate, Runner(machine, progress, checkpoint))
+        job.runner.remember("solver", estimate.solver)
         result = solve_with_gaps(job, solve or SOLVERS[estimate.solver].solve)
     job.runner.release_cache()
     if checkpoint and getattr(result, "converged", True):
@@ -178,14 +168,13 @@ def run_job(
 
 @dataclass(eq=False)
 class Fitted:
-    """What a fit leaves. `state` is None if it cannot be continued, and `model` until it is read."""
+    """What a fit leaves. `state` is None if it cannot be continued; `model`, until it is read."""
 
     features: Features
     epsilon: float
     model: Model | None = None
     state: Accumulator | None = None
     absent_chunks: int = 0
-    plain_dtype: Any = "V1"  # of arrays that need no preparing; at first, one that no data has
 
 
 def fit_source(
@@ -208,6 +197,7 @@ def fit_source(
         return fitted, None
     return fitted, ConvergenceError(
         f"krylov did not converge in max_passes={options.max_passes}: the variances may be off by "
-        f"{model.info.variance_error_bound:.3g}, where the largest is {model.explained_variance[0]:.3g}. Raise "
-        "max_passes or memory, or loosen tol. The best model so far is this error's `model`"
+        f"{model.info.variance_error_bound:.3g}, where the largest is "
+        f"{model.explained_variance[0]:.3g}. Raise max_passes or memory, or loosen tol. "
+        "The best model so far is this error's `model`"
     )

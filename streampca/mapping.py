@@ -1,7 +1,8 @@
 """Passes that give one row of results for each sample: to memory, to a file, or as a Dask array."""
 
+import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,20 +12,22 @@ from typing import Any, Self
 import numpy as np
 
 from .execution.budgets import OVERHEAD, Demand, choose_budget
-from .execution.machine import Machine
+from .execution.machine import Machine, blas_threads
 from .execution.progress import Progress
 from .execution.runner import Runner
 from .execution.scans import RowScan
 from .execution.tasks import Budget, Work, fold_span
-from .io.atomic import check_target, local_path
-from .io.lazy import LazySource
-from .io.opening import Batches
+from .io.atomic import check_target, local_path, writing
+from .io.foreign import files_behind
+from .io.lazy import LazySource, counted
+from .io.opening import Batches, Request, open_source
+from .io.remote import is_url
 from .io.source import Source, Span
-from .io.writers import CHUNK_BYTES, MemorySink, Parcels, Sink, check_suffix, file_sink
+from .io.writers import CHUNK_BYTES, MemorySink, Parcels, Sink, Spool, check_suffix, file_sink
 from .kernels.blocks import Block
 from .kernels.dense import row_slices
 from .kernels.workspace import Workspace
-from .options import PathLike, RunOptions
+from .options import PathLike, ReadOptions, RunOptions
 from .preprocessing import Steps
 from .sizes import ceil_div
 from .solvers.job import BLAS_PRODUCT, SWEEP
@@ -32,7 +35,7 @@ from .solvers.job import BLAS_PRODUCT, SWEEP
 
 @dataclass(frozen=True)
 class RowFunction:
-    """`function` gives `width` numbers for each row of a block that `steps_for` its source prepared.
+    """`function` gives `width` numbers for each row of a block, after `steps_for` its source.
 
     A `flat` result has no second axis. `name` is the dataset's in an HDF5 output.
     """
@@ -95,17 +98,15 @@ def _fill(
     if not source.shape[0]:
         return
     if not machine.client or sink.parallel:
-        sink.merge(
-            runner.fold(rows.name, scan, partial(_emitter, rows.function, sink), budget).sink
-        )
+        done = runner.fold(rows.name, scan, partial(_emitter, rows.function, sink), budget)
+        sink.merge(done.sink)
         return
     # One writer: the workers send their rows here, as many at a time as memory allows.
     dtype = output_dtype(source)
     room = max(CHUNK_BYTES, min(machine.memory - OVERHEAD, machine.worker_memory) // 6)
+    rounds = ceil_div(source.shape[0] * rows.width * dtype.itemsize, room)
     work = Work(scan, partial(_emitter, rows.function, Parcels(dtype)), budget)
-    for result, _ in runner.rounds(
-        work, source.extent[0], ceil_div(source.shape[0] * rows.width * dtype.itemsize, room)
-    ):
+    for result, _ in runner.rounds(work, source.extent[0], rounds):
         for position, values in result.fold.sink.held:
             sink.write(position, values)
 
@@ -113,21 +114,18 @@ def _fill(
 def _in_memory(
     rows: RowFunction, source: Source, run: RunOptions, progress: Progress
 ) -> np.ndarray:
-    source = source.counted() if isinstance(source, LazySource) else source
     out = np.empty((source.shape[0], rows.width), output_dtype(source))
-    _fill(MemorySink(out), rows, source, run, progress)
-    return (out if source.order is None else out[np.argsort(source.order)]).reshape(
-        rows.shape(len(out))
-    )
+    _fill(MemorySink(out, source.order), rows, source, run, progress)
+    return out.reshape(rows.shape(len(out)))
 
 
 def _lazy_chunk(work: Work, empty: np.ndarray, span: Span, chunk: Any) -> np.ndarray:
-    return np.concatenate(
-        [empty, *(values for _, values in fold_span(work, span, chunk).fold.sink.held)]
-    )
+    with blas_threads(1):  # Dask runs a chunk on each core
+        parcels = fold_span(work, span, chunk).fold.sink.held
+    return np.concatenate([empty, *(values for _, values in parcels)])
 
 
-def _lazily(rows: RowFunction, source: LazySource, run: RunOptions) -> Any:
+def _lazily(rows: RowFunction, source: LazySource) -> Any:
     scan, dtype = RowScan(source, rows.steps_for(source)), output_dtype(source)
     budget = replace(_budget(rows, scan, Machine(2**62, 1)), threads=1)
     work = Work(scan, partial(_emitter, rows.function, Parcels(dtype)), budget)
@@ -161,24 +159,34 @@ class Output:
     def sink(self, rows: RowFunction, count: int, dtype: np.dtype) -> Iterator[Sink]:
         with file_sink(self.path, self.suffix, rows.shape(count), dtype, rows.name) as sink:
             yield sink
+            check_target(self.path, self.overwrite)  # it may have appeared in the meantime
+
+
+def _weight_paths(weights: Any) -> Iterable[str]:
+    """`fit_transform`'s weights are an input too."""
+    if isinstance(weights, str | os.PathLike) and not is_url(os.fspath(weights)):
+        weights = open_source(weights, Request(ReadOptions(), column_allowed=True))
+    return weights.paths() if isinstance(weights, Source) else files_behind(weights)
 
 
 def _spool(
-    rows: RowFunction, sources: Any, output: Output, run: RunOptions, progress: Progress
+    rows: RowFunction,
+    sources: Iterable[Source],
+    output: Output,
+    run: RunOptions,
+    progress: Progress,
 ) -> None:
     """Results whose number or order is known only at the end wait in a nameless file."""
-    count, dtype = 0, np.dtype(np.float32)
-    output.path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=output.path.parent) as spool:
-        for source in sources:
+    count, dtype, row_bytes = 0, np.dtype(np.float32), 8 * rows.width
+    with writing(output.path), tempfile.TemporaryFile(dir=output.path.parent) as file:
+        for source in map(counted, sources):
             output.check(source)
-            values = _in_memory(rows, source, run, progress)
-            spool.write(values.astype(np.float64).tobytes())
-            count, dtype = count + len(values), np.promote_types(dtype, values.dtype)
-        spool.seek(0)
+            _fill(Spool(file, count, source.order), rows, source, run, progress)
+            count, dtype = count + source.shape[0], np.promote_types(dtype, output_dtype(source))
+        file.seek(0)
         with output.sink(rows, count, dtype) as sink:
-            for piece in row_slices(count, CHUNK_BYTES // (8 * rows.width)):
-                data = spool.read(8 * rows.width * (piece.stop - piece.start))
+            for piece in row_slices(count, max(1, CHUNK_BYTES // row_bytes)):
+                data = file.read(row_bytes * (piece.stop - piece.start))
                 sink.write(piece.start, np.frombuffer(data).reshape(-1, rows.width))
 
 
@@ -186,15 +194,16 @@ def map_rows(
     rows: RowFunction, data: Source | Batches, run: RunOptions, output: Output | None
 ) -> Any:
     """The results, or the path that they were written to."""
-    if isinstance(data, LazySource) and output is None:
-        return _lazily(rows, data, run)
-    data = data.counted() if isinstance(data, LazySource) else data
+    if output:
+        check_target(output.path, output.overwrite, _weight_paths(run.sample_weight))
+    elif isinstance(data, LazySource):
+        return _lazily(rows, data)
+    data = counted(data) if isinstance(data, Source) else data
     with Progress(run.progress, data.shape[0]) as progress:
-        if output is None and isinstance(data, Batches):
-            return np.concatenate([_in_memory(rows, source, run, progress) for source in data])
         if output is None:
-            assert isinstance(data, Source)
-            return _in_memory(rows, data, run, progress)
+            if isinstance(data, Source):
+                return _in_memory(rows, data, run, progress)
+            return np.concatenate([_in_memory(rows, counted(b), run, progress) for b in data])
         if isinstance(data, Batches) or data.order is not None:
             _spool(rows, data if isinstance(data, Batches) else [data], output, run, progress)
         else:

@@ -1,96 +1,131 @@
 """A fit's finished work, in one HDF5 file that is replaced atomically."""
 
 import hashlib
-import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 
-from ..errors import OptionError, ReadError
+from ..errors import OptionError, ReadError, StreamPCAError
 from ..io import records
-from ..io.atomic import new_hdf5, replacing
+from ..io.atomic import drafts_of, new_hdf5, replacing
 
 FORMAT = "streampca-checkpoint"
 VERSION = 1
+
+_CONSTANTS = int | float | str | tuple | np.ndarray | np.generic
+
+
+def _pieces(item: Any) -> Iterator[bytes]:
+    """Bytes that are the same in every process. A function is its code and its constants."""
+    if isinstance(item, FunctionType):
+        named = [item.__globals__.get(name) for name in item.__code__.co_names]
+        captured = [cell.cell_contents for cell in item.__closure__ or ()]
+        constants = [value for value in named + captured if isinstance(value, _CONSTANTS)]
+        item = [item.__code__, constants, item.__defaults__, item.__kwdefaults__]
+    elif isinstance(item, CodeType):
+        item = [item.co_code, item.co_names, item.co_consts]
+    elif isinstance(item, partial):
+        item = [item.func, item.args, item.keywords]
+    elif isinstance(item, dict):
+        item = list(item.items())
+    elif isinstance(item, frozenset):
+        item = sorted(map(repr, item))
+    if isinstance(item, tuple | list):
+        for inner in item:
+            yield from _pieces(inner)
+    elif isinstance(item, np.ndarray):
+        yield repr((item.dtype, item.shape)).encode()
+        yield repr(item.tolist()).encode() if item.dtype == object else item.tobytes()
+    elif callable(item):
+        import cloudpickle
+
+        yield cloudpickle.dumps(item)
+    else:
+        yield repr(item).encode()
+    yield b"\0"
 
 
 def digest(items: Iterable[Any]) -> str:
     """A hash of nested values, arrays and functions. It reveals none of them."""
     state = hashlib.sha256()
-
-    def add(item: Any) -> None:
-        if isinstance(item, tuple | list):
-            for inner in item:
-                add(inner)
-        elif isinstance(item, np.ndarray) and item.dtype != object:
-            state.update(item.tobytes())
-        elif hasattr(item, "__code__"):
-            cells = [cell.cell_contents for cell in item.__closure__ or ()]
-            code = item.__code__
-            plain = [
-                c
-                for c in (*code.co_consts, *cells)
-                if isinstance(c, int | float | str | np.ndarray)
-            ]
-            add([item.__qualname__, code.co_code, code.co_names, plain, item.__defaults__])
-        else:
-            state.update(pickle.dumps(item, 4) if callable(item) else repr(item).encode())
-        state.update(b"\0")
-
     for item in items:
-        add(item)
+        for piece in _pieces(item):
+            state.update(piece)
     return state.hexdigest()
 
 
 class Checkpoint:
-    """Named entries. `identity` holds a digest of each thing that must not change between runs."""
+    """Named entries, kept on disk alone, so that a value may change after it is written.
+
+    `identity` holds a digest of each thing that must not change between runs, and `kinds` the
+    classes that entries are made of.
+    """
 
     def __init__(self, path: Path, identity: dict[str, str], kinds: Iterable[type]) -> None:
-        self.path, self.identity = path, identity
-        self.entries: dict[str, Any] = self._load(tuple(kinds)) if path.exists() else {}
+        self.path, self.identity, self.kinds = path, identity, tuple(kinds)
 
-    def _load(self, kinds: tuple[type, ...]) -> dict[str, Any]:
-        import h5py
+    def _check(self, attrs: Any) -> None:
+        if attrs["format"] != FORMAT:
+            raise KeyError("format")
+        if (version := attrs["format_version"]) > VERSION:
+            raise OptionError(
+                f"{self.path} has checkpoint format {version}, newer than {VERSION}; "
+                "upgrade streampca"
+            )
+        for what, expected in self.identity.items():
+            if attrs[what] != expected:
+                raise OptionError(
+                    f"{self.path} is the checkpoint of a fit with other {what}; "
+                    "remove it, or give another path, to start afresh"
+                )
 
-        again = "remove it, or give another path, to start afresh"
+    @contextmanager
+    def _damage_reported(self) -> Iterator[None]:
         try:
-            with h5py.File(self.path, "r") as file:
-                if file.attrs["format"] != FORMAT:
-                    raise KeyError("format")
-                if (version := file.attrs["format_version"]) > VERSION:
-                    raise OptionError(
-                        f"{self.path} has checkpoint format {version}, newer than {VERSION}; upgrade streampca"
-                    )
-                for what, expected in self.identity.items():
-                    if file.attrs[what] != expected:
-                        raise OptionError(
-                            f"{self.path} is the checkpoint of a fit with other {what}; {again}"
-                        )
-                entries = file["entries"]
-                return {
-                    name: records.read(entries, name, kinds) for name in [*entries, *entries.attrs]
-                }
-        except OptionError:
+            yield
+        except StreamPCAError:
             raise
-        except (OSError, KeyError, TypeError, ValueError):
+        except (OSError, KeyError, TypeError, ValueError, RuntimeError):
             raise ReadError(
-                f"{self.path} is not a streampca checkpoint, or is damaged; {again}"
+                f"{self.path} is not a streampca checkpoint, or is damaged; "
+                "give another path, or remove it, to start afresh"
             ) from None
 
-    def save(self) -> None:
-        file: Any
-        with replacing(self.path, durable=True) as draft, new_hdf5(draft) as file:
+    @contextmanager
+    def _entries(self) -> Iterator[Any]:
+        """The groups in the file, once it is known to be this fit's."""
+        import h5py
+
+        if not self.path.exists():
+            yield {}
+            return
+        with ExitStack() as stack:
+            with self._damage_reported():
+                file = stack.enter_context(h5py.File(self.path, "r"))
+                self._check(file.attrs)
+            yield file
+
+    def read(self, name: str) -> Any:
+        """None if there is no such entry."""
+        with self._entries() as entries, self._damage_reported():
+            return records.read(entries[name], "value", self.kinds) if name in entries else None
+
+    def write(self, name: str, value: Any, forget: Sequence[str] = ()) -> None:
+        with (
+            replacing(self.path, durable=True) as draft,
+            new_hdf5(draft) as file,
+            self._entries() as entries,
+        ):
             file.attrs.update({"format": FORMAT, "format_version": VERSION, **self.identity})
-            group = file.create_group("entries")
-            for name, value in self.entries.items():
-                records.write(group, name, value)
+            for other in set(entries) - {name, *forget}:
+                file.copy(entries[other], other)
+            records.write(file.create_group(name), "value", value)
 
     def remove(self) -> None:
-        self.path.unlink(missing_ok=True)
-        for draft in (
-            self.path.parent.iterdir() if self.path.parent.is_dir() else ()
-        ):  # left by a kill
-            if draft.name.startswith(f".{self.path.name[:100]}.") and draft.suffix == ".partial":
-                draft.unlink()
+        for path in (self.path, *drafts_of(self.path)):
+            path.unlink(missing_ok=True)

@@ -15,37 +15,48 @@ from .tasks import Result, Work
 
 Graph = dict[Any, Any]
 
+MOST_REPORTS = 1024  # of progress from a cluster, in one graph
+
 
 def build_graph(
     work: Work, spans: Sequence[Span], on_workers: bool
-) -> tuple[Graph, list[Any], Any]:
-    """The graph, the keys of its spans, and the key of the result.
+) -> tuple[Graph, Any, list[Any]]:
+    """The graph, the key of its result, and on workers the keys that count finished rows.
 
     The tree is fixed, so the sums are too. The name is new each time, or Dask would reuse an old
     result after the file had changed.
     """
+    from dask.optimization import cull
     from dask.task_spec import DataNode, Task, TaskRef
 
-    fold, merge = (
-        (tasks.fold_span_on_worker, tasks.merge_on_worker)
-        if on_workers
-        else (tasks.fold_span, tasks.merge)
-    )
+    fold = tasks.fold_span_on_worker if on_workers else tasks.fold_span
+    merge = tasks.merge_on_worker if on_workers else tasks.merge
     token = uuid.uuid4().hex
-    shared = f"streampca-work-{token}"
-    graph = work.scan.walked.graph()
-    graph[shared] = DataNode(shared, work)
-    level: list[Any] = [(f"streampca-fold-{token}", at) for at in range(len(spans))]
-    for key, span in zip(level, spans, strict=True):
-        graph[key] = Task(key, fold, TaskRef(shared), span, *map(TaskRef, work.scan.inputs(span)))
-    leaves, depth = level, 0
-    while len(level) > 1:
-        depth += 1
-        merged = [(f"streampca-merge-{token}", depth, at) for at in range(len(level) // 2)]
-        for key, first, second in zip(merged, level[::2], level[1::2], strict=False):
-            graph[key] = Task(key, merge, TaskRef(first), TaskRef(second))
+    shared, folds, merges, counts = (
+        f"streampca-{kind}-{token}" for kind in ("work", "fold", "merge", "rows")
+    )
+    inputs = [work.scan.inputs(span) for span in spans]
+    graph, _ = cull(work.scan.walked.graph(), inputs)
+    graph[shared], common = DataNode(shared, work), TaskRef(shared)
+
+    def add(key: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+        graph[key] = Task(key, function, *arguments)
+        return TaskRef(key)
+
+    level = [
+        add((folds, at), fold, common, span, *map(TaskRef, inputs[at]))
+        for at, span in enumerate(spans)
+    ]
+    reports: list[Any] = []
+    while True:
+        # Futures for the summaries themselves would keep every one of them in memory.
+        if on_workers and not reports and len(level) <= MOST_REPORTS:
+            reports = [add((counts, at), tasks.count_rows, ref).key for at, ref in enumerate(level)]
+        if len(level) == 1:
+            return graph, level[0].key, reports
+        pairs = zip(level[::2], level[1::2], strict=False)
+        merged = [add((merges, len(graph)), merge, *pair) for pair in pairs]
         level = merged + level[2 * len(merged) :]
-    return graph, leaves, level[0]
 
 
 def run_on_threads(work: Work, spans: Sequence[Span], advance: Callable[[int], None]) -> Result:
@@ -62,8 +73,9 @@ def run_on_threads(work: Work, spans: Sequence[Span], advance: Callable[[int], N
             return tasks.fold_span(work, spans[0])
     from dask.threaded import get
 
-    graph, _, root = build_graph(work, spans, on_workers=False)
-    with blas_threads(work.budget.threads), ThreadPoolExecutor(work.budget.lanes) as pool:
+    graph, root, _ = build_graph(work, spans, on_workers=False)
+    pool = ThreadPoolExecutor(work.budget.lanes, initializer=blas_threads.join)
+    with blas_threads(work.budget.threads), pool:
         try:
             return get(graph, root, pool=pool)
         finally:
@@ -73,23 +85,16 @@ def run_on_threads(work: Work, spans: Sequence[Span], advance: Callable[[int], N
 def run_on_cluster(
     client: Any, work: Work, spans: Sequence[Span], advance: Callable[[int], None]
 ) -> Result:
-    from dask.task_spec import Task, TaskRef
     from distributed import as_completed
 
-    graph, leaves, root = build_graph(work, spans, on_workers=True)
-    # Futures for the spans themselves would keep every summary in memory.
-    counts = [(f"{name}-rows", at) for name, at in leaves]
-    graph.update(
-        {
-            key: Task(key, tasks.count_rows, TaskRef(leaf))
-            for key, leaf in zip(counts, leaves, strict=True)
-        }
-    )
-    futures = client.get(graph, [root, *counts], sync=False)
+    graph, root, reports = build_graph(work, spans, on_workers=True)
+    result, *counts = futures = client.get(graph, [root, *reports], sync=False)
     try:
-        for future, rows in as_completed(futures[1:], loop=client.loop, with_results=True):
+        for count, rows in as_completed(counts, loop=client.loop, with_results=True):
+            if count.cancelled():  # the result's future says why
+                break
             advance(rows)
-            future.release()
-        return futures[0].result()
+            count.release()
+        return result.result()
     finally:
         client.cancel(futures)

@@ -44,7 +44,7 @@ def usable_cores() -> int:
 
 @dataclass(frozen=True)
 class Machine:
-    """`memory` and `cores` are this process's; the rest is the cluster's, if passes run on one."""
+    """`memory` and `cores` are this process's; the rest is the cluster's, if there is one."""
 
     memory: int
     cores: int
@@ -61,9 +61,8 @@ class Machine:
         if not client:
             return cls(memory, cores)
         workers = client.scheduler_info(n_workers=-1)["workers"].values()
-        limits = [(w["memory_limit"] or total_memory(), w["nthreads"]) for w in workers] or [
-            (total_memory(), 1)
-        ]
+        limits = [(each["memory_limit"] or total_memory(), each["nthreads"]) for each in workers]
+        limits = limits or [(total_memory(), 1)]  # the workers may still be starting
         limit, threads = min(limits, key=lambda pair: pair[0] / pair[1])
         # Past 60% of its limit a worker starts to spill.
         ceiling = min(run.memory, int(0.6 * limit)) if run.memory else limit // 4
@@ -86,7 +85,7 @@ def _active_client() -> Any:
 
 
 class _BlasThreads:
-    """BLAS thread limits are process-wide, so overlapping passes share one, and the last restores it."""
+    """The limit is process-wide, so overlapping passes share it and the last restores it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -98,15 +97,22 @@ class _BlasThreads:
     def _apply(self) -> None:
         for library, original in self._original:
             library.set_num_threads(min([original, *self._wishes]))
+            # From threadpoolctl 3.8, OpenBLAS obeys only the first thread to ask until it lets go.
+            if hasattr(library, "clear_controlling_thread"):
+                library.clear_controlling_thread()
+
+    def join(self) -> None:
+        """For a new thread of a pass, since some libraries keep a limit for each thread."""
+        with self._lock:
+            self._apply()
 
     @contextmanager
     def __call__(self, threads: int) -> Iterator[None]:
         with self._lock:
             if not self._wishes:
-                if self._had_scipy != (
-                    "scipy.linalg" in sys.modules
-                ):  # which brings a BLAS of its own
-                    self._had_scipy = "scipy.linalg" in sys.modules
+                has_scipy = "scipy.linalg" in sys.modules  # which brings a BLAS of its own
+                if has_scipy != self._had_scipy:
+                    self._had_scipy = has_scipy
                     self._libraries = ThreadpoolController().select(user_api="blas").lib_controllers
                 self._original = [(library, library.num_threads) for library in self._libraries]
             self._wishes.append(threads)

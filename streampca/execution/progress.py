@@ -7,13 +7,14 @@ from typing import Any
 
 
 class Progress:
-    """`total` is an estimate that grows with extra passes, or None; the last report has done == total."""
+    """`total` is None or an estimate, which grows with extra passes. At the end done == total."""
 
     def __init__(
         self, wanted: bool | Callable[[int, Any], object] | None, total: float | None
     ) -> None:
         self._lock = threading.Lock()
-        self._done, self._total, self._last = 0.0, total, (0, None)
+        self._done, self._total = 0.0, total
+        self._last: tuple[int, int | None] = 0, None
         self._bar: Any = None
         self._report = wanted if callable(wanted) else None
         watched = wanted is None and (
@@ -42,7 +43,7 @@ class Progress:
             with self._lock:
                 self._done += rows
                 total = None if self._total is None else round(max(self._total, self._done))
-                self._last = round(self._done), total  # type: ignore[assignment]
+                self._last = round(self._done), total
                 self._report(*self._last)
 
     def __enter__(self) -> "Progress":

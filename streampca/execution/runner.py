@@ -1,4 +1,4 @@
-"""Cutting a pass into spans and rounds. Solvers ask this for a pass, and see no file or scheduler."""
+"""Cutting a pass into spans and rounds, so that solvers see no file or scheduler."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -16,9 +16,11 @@ from .scans import FeatureScan, RowScan
 from .tasks import Budget, Cache, Fold, Result, Work
 
 F = TypeVar("F", bound=Fold)
+Scan = RowScan | FeatureScan
 
 ROUNDS = 16  # of a checkpointed pass, unless that would make them too short or too long
 LONGEST_SPAN_BYTES = 2000 * MB
+MOST_SPANS = 2**14  # of files in one graph, for the scheduler's sake, unless there are more threads
 
 
 @dataclass(eq=False)
@@ -27,25 +29,41 @@ class Partial:
 
     fold: Any
     reached: int
+    absent_chunks: int
 
 
-def _extent(scan: RowScan | FeatureScan) -> Span:
+def _gathers(scan: Scan) -> bool:
+    """Whether the units are chosen features, and not those of the source that is walked."""
+    return isinstance(scan, FeatureScan) and not scan.transposed
+
+
+def _extent(scan: Scan) -> Span:
     return (
-        (0, scan.width)
-        if isinstance(scan, FeatureScan) and not scan.transposed
-        else scan.walked.extent
+        (0, scan.width) if isinstance(scan, FeatureScan) and _gathers(scan) else scan.walked.extent
     )
 
 
-def cut(scan: RowScan | FeatureScan, span: Span, count: int) -> list[Span]:
+def cut(scan: Scan, span: Span, count: int) -> list[Span]:
     """At most `count` near-equal spans that begin where chunks do."""
     start, stop = span
-    marks = [
-        start + (stop - start) * at // count for at in range(1, min(count, stop - start) and count)
-    ]
-    if isinstance(scan, RowScan) or scan.transposed:
+    count = min(count, stop - start)
+    marks = [start + (stop - start) * at // count for at in range(1, count)]
+    if not _gathers(scan):
         marks = [max(start, scan.walked.floor(mark)) for mark in marks]
     return list(itertools.pairwise(sorted({start, *marks, stop}))) or [span]
+
+
+def _checkpoint_rounds(work: Work) -> int:
+    """Often enough to lose little, and seldom enough that saving costs less than reading."""
+    source, budget = work.scan.walked, work.budget
+    start, stop = _extent(work.scan)
+    if _gathers(work.scan):
+        return ceil_div(stop, budget.limits.band_rows * budget.lanes)
+    size = source.stored_values * source.dtype.itemsize  # zero if it is unknown
+    bands = (stop - start) // (source.band_rows if source.parts else 1)
+    wanted = max(ROUNDS, size // (budget.lanes * LONGEST_SPAN_BYTES))
+    affordable = size // (2 * budget.state_bytes + 1) if size else wanted
+    return max(1, min(wanted, affordable, bands // budget.lanes))
 
 
 class Runner:
@@ -74,59 +92,49 @@ class Runner:
         return graph.run_on_threads(work, spans, advance)
 
     def rounds(self, work: Work, start: int, count: int) -> Iterator[tuple[Result, int]]:
-        """A pass from the unit `start` as `count` graphs: each result, and the unit that it reached."""
-        spans = max(work.budget.lanes, ceil_div(work.budget.spans, count))
+        """A pass from the unit `start` as `count` graphs: each result, and the unit reached."""
+        spans = ceil_div(work.budget.spans, count)
+        if work.scan.walked.parts:
+            spans = min(spans, max(MOST_SPANS, self.machine.total_threads))
         for stretch in cut(work.scan, (start, _extent(work.scan)[1]), count):
-            result = self._run(work, cut(work.scan, stretch, spans))
+            result = self._run(work, cut(work.scan, stretch, max(spans, work.budget.lanes)))
             self.tally.values += result.tally.values
             yield result, stretch[1]
 
-    def fold(
-        self, name: str, scan: RowScan | FeatureScan, make: Callable[[], F], budget: Budget
-    ) -> F:
+    def _cache_for(self, scan: Scan, budget: Budget) -> Cache | None:
+        if self.checkpoint or not budget.cache_bytes or not isinstance(scan, RowScan):
+            return None
+        if not self._cache or self._cache.scan is not scan:
+            self._cache = Cache(scan, budget.cache_bytes // budget.spans)
+        return self._cache
+
+    def fold(self, name: str, scan: Scan, make: Callable[[], F], budget: Budget) -> F:
         """One pass. With a checkpoint, `name` is where its progress is kept."""
-        if budget.cache_bytes and not self._cache:
-            self._cache = Cache(budget.cache_bytes // budget.spans)
-        work = Work(scan, make, budget, cache=None if self.checkpoint else self._cache)
-        start, stop = _extent(scan)
+        work = Work(scan, make, budget, cache=self._cache_for(scan, budget))
+        (start, stop), rows = _extent(scan), scan.sources[0].shape[0] or 0
+        count = _checkpoint_rounds(work) if self.checkpoint else 1
         self.count += 1
-        self.progress.expect(scan.sources[0].shape[0] or 0)
+        self.progress.expect(rows)
+        # Under another budget the same pass may count other units.
+        name += " gathered" * _gathers(scan)
         done: Result | None = None
-        count = 1
-        if self.checkpoint:
-            count = self._checkpoint_rounds(work)
-            if earlier := self.checkpoint.entries.get(name):
-                share = (earlier.reached - start) / max(1, stop - start)
-                self.progress.advance(share * (scan.sources[0].shape[0] or 0))
-                done, start, count = (
-                    Result(earlier.fold, Tally()),
-                    earlier.reached,
-                    max(1, round(count * (1 - share))),
-                )
-        for result, reached in self.rounds(work, start, count) if start < stop or not done else ():
-            done = tasks.merge(done, result) if done else result
-            self.remember(name, Partial(done.fold, reached))
+        if earlier := self.recall(name):
+            share = (earlier.reached - start) / max(1, stop - start)
+            self.progress.advance(share * rows)
+            self.count -= share
+            done = Result(earlier.fold, Tally(absent_chunks=earlier.absent_chunks))
+            start, count = earlier.reached, max(1, round(count * (1 - share)))
+        if not done or start < stop:
+            for result, reached in self.rounds(work, start, count):
+                done = tasks.merge(done, result) if done else result
+                self.remember(name, Partial(done.fold, reached, done.tally.absent_chunks))
         assert done is not None
         self.tally.absent_chunks = max(self.tally.absent_chunks, done.tally.absent_chunks)
         return done.fold
 
-    @staticmethod
-    def _checkpoint_rounds(work: Work) -> int:
-        """Often enough to lose little, and seldom enough that saving costs less than reading."""
-        source, budget = work.scan.walked, work.budget
-        size = source.stored_values * source.dtype.itemsize
-        bands = (source.stored_rows or source.extent[1]) // (source.band_rows * budget.lanes)
-        count = max(ROUNDS, size // (budget.lanes * LONGEST_SPAN_BYTES))
-        if isinstance(work.scan, FeatureScan) and not work.scan.transposed:
-            return ceil_div(work.scan.width, budget.limits.band_rows * budget.lanes)
-        return max(1, min(count, bands, size // (2 * budget.state_bytes + 1) or count * (not size)))
-
     def sample(self, scan: RowScan, make: Callable[[], F], budget: Budget, share: float) -> F:
         """A fold over about `share` of the rows, spread over the whole source."""
-        start, stop = scan.source.extent
-        pieces = cut(
-            scan, (start, stop), min(stop - start, round(max(4, 2 * budget.lanes) / share))
-        )
+        pieces = cut(scan, scan.source.extent, round(max(4, 2 * budget.lanes) / share))
         step = round(1 / share)
         spans = pieces[min(step // 2, len(pieces) - 1) :: step]
         self.count += len(spans) / len(pieces)
@@ -136,13 +144,10 @@ class Runner:
 
     def remember(self, name: str, value: Any, forget: Sequence[str] = ()) -> None:
         if self.checkpoint:
-            for other in forget:
-                self.checkpoint.entries.pop(other, None)
-            self.checkpoint.entries[name] = value
-            self.checkpoint.save()
+            self.checkpoint.write(name, value, forget)
 
     def recall(self, name: str) -> Any:
-        return self.checkpoint.entries.get(name) if self.checkpoint else None
+        return self.checkpoint.read(name) if self.checkpoint else None
 
     def release_cache(self) -> None:
         self._cache = None

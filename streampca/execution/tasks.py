@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
@@ -61,18 +62,15 @@ class Result:
 
 @dataclass(eq=False)
 class Cache:
-    """Each span's first prepared blocks, kept between local passes, and the row that follows them."""
+    """Keeps `room` bytes of each span's first blocks between local passes, and where they end."""
 
+    scan: RowScan
     room: int
-    kept: dict[Any, tuple[list[Block], int]] = field(default_factory=dict)
+    kept: dict[Span, tuple[list[Block], int]] = field(default_factory=dict)
 
-    def through(
-        self, scan: RowScan, span: Span, read: Callable[[Span], Iterator[Block]]
-    ) -> Iterator[Block]:
-        if self.kept and next(iter(self.kept))[0] is not scan:
-            self.kept.clear()
-        if (scan, span) in self.kept:
-            held, resume = self.kept[scan, span]
+    def through(self, span: Span, read: Callable[[Span], Iterator[Block]]) -> Iterator[Block]:
+        if span in self.kept:
+            held, resume = self.kept[span]
             yield from held
             yield from read((resume, span[1])) if resume < span[1] else ()
             return
@@ -84,12 +82,12 @@ class Cache:
             elif resume == span[1]:
                 resume = block.offset + int(block.rows[0])
             yield block
-        self.kept[scan, span] = held, resume
+        self.kept[span] = held, resume
 
 
 @dataclass(eq=False, repr=False)
 class Work:
-    """Everything that a pass's tasks share. `on_block` and `cache` exist only on local threads."""
+    """Everything that a pass's tasks share. `on_block` and `cache` stay in their process."""
 
     scan: RowScan | FeatureScan
     make: Callable[[], Fold]
@@ -105,16 +103,14 @@ def fold_span(work: Work, span: Span, *inputs: Any) -> Result:
     def read(span: Span) -> Iterator[Block]:
         return work.scan.blocks(span, work.budget.limits, space, result.tally, inputs)
 
-    cached = work.cache and isinstance(work.scan, RowScan)
-    stream: Any = work.cache.through(work.scan, span, read) if cached else read(span)  # type: ignore[union-attr, arg-type]
-    try:
+    stream: Any = work.cache.through(span, read) if work.cache else read(span)
+    # Closed now, and not when a traceback lets go of it, since it holds files open.
+    with closing(stream):
         for block in stream:
             result.fold.update(block, space)
             result.rows += len(block)
             if work.on_block:
                 work.on_block(len(block))
-    finally:
-        stream.close()  # now, and not when a traceback lets go of it: it holds files open
     result.fold.finish(space)
     return result
 
@@ -126,19 +122,35 @@ def merge(first: Result, second: Result) -> Result:
     return first
 
 
-def fold_span_on_worker(work: Work, span: Span, *inputs: Any) -> Result:
+@contextmanager
+def _on_worker() -> Iterator[Any]:
+    """A worker runs a task on each of its threads, so each gets one BLAS thread."""
     from distributed import get_worker
 
+    worker = get_worker()
     try:
         with blas_threads(1):
-            return fold_span(work, span, *inputs)
+            yield worker
     except (NotFoundError, ReadError, WriteError) as error:
-        raise type(error)(f"{error} (on the worker {get_worker().address})") from None
+        raise type(error)(f"{error} (on the worker {worker.address})") from None
+
+
+def fold_span_on_worker(work: Work, span: Span, *inputs: Any) -> Result:
+    from distributed import Reschedule
+
+    with _on_worker() as worker:
+        task = worker.state.tasks[worker.get_current_task()]
+
+        def stop_if_cancelled(rows: int) -> None:
+            if task.state == "cancelled":  # Dask would let a long span run to its end
+                raise Reschedule
+
+        return fold_span(replace(work, on_block=stop_if_cancelled), span, *inputs)
 
 
 def merge_on_worker(first: Result, second: Result) -> Result:
     """On a copy: a task that changed its input would count it twice when it is run again."""
-    with blas_threads(1):
+    with _on_worker():
         return merge(copy.deepcopy(first), second)
 
 

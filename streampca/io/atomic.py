@@ -1,23 +1,27 @@
 """Replacing a file or folder so that a crash leaves the old one or none, never a part."""
 
+import glob
 import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ..errors import OptionError, OutputExistsError, StreamPCAError, WriteError
 from ..options import PathLike
 from .remote import is_url
 from .zarr_store import METADATA_FILES
 
+NAME_LENGTH = 50  # of the part of a name that its draft repeats, within a limit of 255 bytes
+
 
 def local_path(path: PathLike, option: str) -> Path:
     """Links are followed, so that what they point to is what gets replaced."""
     if not isinstance(path, str | os.PathLike) or is_url(os.fspath(path)):
         raise OptionError(f"{option} must be a path on a local or shared disk")
-    return Path(path).expanduser().resolve()
+    return Path(os.path.expanduser(path)).resolve()
 
 
 def check_target(target: Path, overwrite: bool, inputs: Iterable[str] = ()) -> None:
@@ -43,41 +47,52 @@ def check_target(target: Path, overwrite: bool, inputs: Iterable[str] = ()) -> N
 def _remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
+    elif path.exists():
+        path.unlink()
+
+
+def drafts_of(target: Path) -> Iterator[Path]:
+    """What killed writers have left beside `target`."""
+    return target.parent.glob(f".{glob.escape(target.name[:NAME_LENGTH])}.{'[0-9a-f]' * 8}.partial")
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    """Makes the target's folder, and reports a failure of the disk as a `WriteError`."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except StreamPCAError:
+        raise
+    except OSError as error:
+        failure = WriteError(f"{target} could not be written, and is as it was: {error}")
+        failure.errno = error.errno
+        raise failure from error
 
 
 @contextmanager
 def replacing(target: Path, durable: bool = False) -> Iterator[Path]:
     """A hidden path beside `target`, which takes its place if the block ends without an error."""
-    draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+    draft = target.with_name(f".{target.name[:NAME_LENGTH]}.{uuid.uuid4().hex[:8]}.partial")
     old = draft.with_suffix(".old")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
-        if durable:
-            with open(draft, "rb+") as file:
-                os.fsync(file.fileno())
-        if target.exists() and (target.is_dir() or draft.is_dir()):  # which rename cannot replace
-            target.rename(old)
-        os.replace(draft, target)
-    except StreamPCAError:
-        raise
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else error
-        failure = WriteError(f"{target} could not be written, and is as it was: {reason}")
-        failure.errno = error.errno
-        raise failure from error
-    finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        if target.parent.is_dir():
+    with writing(target):
+        try:
+            yield draft
+            if durable:
+                with open(draft, "rb+") as file:
+                    os.fsync(file.fileno())
+            if target.exists() and (target.is_dir() or draft.is_dir()):
+                target.rename(old)  # a rename replaces only a file with a file
+            os.replace(draft, target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
             _remove(draft)
             _remove(old)
 
 
 @contextmanager
-def new_hdf5(path: Path) -> Iterator[object]:
+def new_hdf5(path: Path) -> Iterator[Any]:
     """Written through a Python file, so that a full disk is a plain `OSError`."""
     import h5py
 

@@ -1,10 +1,12 @@
 """URLs, through fsspec. Credentials stay out of every name, message and traceback."""
 
+import glob
 import io
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -38,7 +40,7 @@ def _status(error: BaseException) -> int | None:
 
 
 def _is_absence(error: BaseException) -> bool:
-    """fsspec's HTTP look-up reports every failure as a missing file, with the truth as the cause."""
+    """fsspec's HTTP look-up calls every failure a missing file, with the truth as the cause."""
     cause = error.__cause__
     if not isinstance(error, FileNotFoundError):
         return False
@@ -65,11 +67,13 @@ class RemoteLocation(Location):
 
     @property
     def name(self) -> str:
-        url = re.sub(r"://[^/]*@", "://", self.url)
-        return url.partition("?")[0] if self.is_http else url
+        return re.sub(r"://[^/]*@", "://", self._around_query()[0])
+
+    def _around_query(self) -> tuple[str, str, str]:
+        return self.url.partition("?") if self.is_http else (self.url, "", "")
 
     def child(self, key: str) -> "RemoteLocation":
-        base, mark, query = self.url.partition("?") if self.is_http else (self.url, "", "")
+        base, mark, query = self._around_query()
         return replace(self, url=f"{base.rstrip('/')}/{key}{mark}{query}")
 
     def _scrub(self, text: str) -> str:
@@ -79,13 +83,30 @@ class RemoteLocation(Location):
             text = text.replace(secret, "***")
         return text
 
+    def _failure(self, error: Exception) -> ReadError:
+        cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
+        status = _status(error)
+        reason = f"HTTP {status}" if status else f"{type(cause).__name__}: {cause}"
+        refused = status in (401, 403) or isinstance(error, PermissionError)
+        remedy = ". Check the credentials in storage_options" * refused
+        return ReadError(f"{self.name} could not be fetched: {self._scrub(reason)}{remedy}")
+
+    def _settings(self) -> dict[str, Any]:
+        settings = {"use_listings_cache": False, **self.options}
+        if self.url.startswith(("s3://", "s3a://")):
+            # By default s3fs opens ten connections, and asks each chunk's size before reading it.
+            config = {"max_pool_connections": 4 * REQUESTS_IN_FLIGHT}
+            config |= settings.get("config_kwargs") or {}
+            return {"max_concurrency": 1, **settings, "config_kwargs": config}
+        return settings
+
     def _request(self, call: Callable[[Any, str], T]) -> T:
         """`call(filesystem, path)`, tried again while it fails in a way that may pass."""
         try:
             import tenacity
             from fsspec.core import url_to_fs
 
-            system, path = url_to_fs(self.url, **{"use_listings_cache": False, **self.options})
+            system, path = url_to_fs(self.url, **self._settings())
             return tenacity.Retrying(
                 retry=tenacity.retry_if_exception(_may_pass),
                 stop=tenacity.stop_after_attempt(ATTEMPTS) | tenacity.stop_after_delay(30),
@@ -94,13 +115,11 @@ class RemoteLocation(Location):
             )(call, system, path)
         except ImportError as error:
             failure: Exception = MissingExtraError(
-                f"reading {self.name} needs the `remote` extra, or fsspec's package for it: {error}"
+                f"reading {self.name} needs `pip install streampca[remote]`, or fsspec's package "
+                f"for its protocol: {error}"
             )
         except Exception as error:
-            cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
-            reason = f"HTTP {_status(error)}" if _status(error) else self._scrub(repr(cause))
-            failure = ReadError(f"{self.name} could not be fetched: {reason}")
-            failure = self.absent() if _is_absence(error) else failure
+            failure = self.absent() if _is_absence(error) else self._failure(error)
         # Raised out here, so that the original, which may quote credentials, is not attached.
         raise failure
 
@@ -125,13 +144,50 @@ class RemoteLocation(Location):
         with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
             list(pool.map(lambda p: Location.read_runs(self, [p[0]], p[1][None]), pieces))
 
+    def _listing(self) -> dict[str, bool]:
+        """The names in this folder, and whether each is a folder."""
+
+        def entries(system: Any, path: str) -> list[Any]:
+            found = system.ls(path, detail=True)
+            return [entry for entry in found if entry["name"].rstrip("/") != path.rstrip("/")]
+
+        names = {
+            entry["name"].rstrip("/").rpartition("/")[2]: entry["type"] == "directory"
+            for entry in self._request(entries)
+        }
+        if self.is_http:  # a listing page also has links that sort it
+            return {name: folder for name, folder in names.items() if "?" not in name}
+        return names
+
     def children(self) -> list[str]:
-        paths = self._request(lambda system, path: system.ls(path, detail=False))
-        return sorted({path.rstrip("/").rpartition("/")[2] for path in paths})
+        return sorted(self._listing())
 
     def glob(self) -> list["RemoteLocation"]:
-        urls = self._request(lambda fs, path: [fs.unstrip_protocol(p) for p in fs.glob(path)])
-        return [replace(self, url=url) for url in urls]
+        """fsspec's own would pass over a folder that it failed to list, and so lose its files."""
+        base, mark, query = self._around_query()
+        parts = base.rstrip("/").split("/")
+        first = next(at for at in range(3, len(parts)) if glob.has_magic(parts[at]))
+        root = replace(self, url="/".join(parts[:first]) + mark + query)
+        return list({found.url: found for found in root._matches(parts[first:])}.values())
+
+    def _matches(self, parts: Sequence[str]) -> Iterator["RemoteLocation"]:
+        pattern, rest = parts[0], parts[1:]
+        try:
+            listing = self._listing()
+        except FileNotFoundError:
+            return
+        if pattern == "**":
+            yield from self._matches(rest or ["*"])
+            rest = parts
+        for name, is_folder in listing.items():
+            plain = unquote(name) if self.is_http else name
+            hidden = plain.startswith(".") and not pattern.startswith(".")
+            if hidden or not fnmatchcase(plain, pattern):
+                continue
+            if not rest:
+                yield self.child(name)
+            elif is_folder:
+                yield from self.child(name)._matches(rest)
 
     def stamp(self) -> tuple[Any, ...]:
         return _stamp(self._request(lambda system, path: system.info(path)))

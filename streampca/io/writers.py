@@ -1,6 +1,7 @@
 """Where rows of results go: to memory, or streamed to Zarr, HDF5 or .npy."""
 
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,9 +39,11 @@ class Sink(ABC):
 @dataclass(eq=False)
 class MemorySink(Sink):
     values: Array
+    order: Array | None = None  # the row that each position goes to
 
     def write(self, position: int, values: Array) -> None:
-        self.values[position : position + len(values)] = values
+        rows = slice(position, position + len(values))
+        self.values[rows if self.order is None else self.order[rows]] = values
 
 
 @dataclass(eq=False)
@@ -74,8 +77,29 @@ class FlatSink(Sink):
 
 
 @dataclass(eq=False)
+class Spool(Sink):
+    """Rows that wait in a file, as float64. Positions count from the row `first`."""
+
+    file: Any
+    first: int
+    order: Array | None  # the row that each position goes to
+    lock: Any = field(default_factory=threading.Lock)
+
+    def write(self, position: int, values: Array) -> None:
+        values = np.ascontiguousarray(values, np.float64)
+        runs = [(position, values)]
+        if self.order is not None:
+            rows = self.order[position : position + len(values)].tolist()
+            runs = list(zip(rows, values, strict=True))
+        with self.lock:
+            for row, run in runs:
+                self.file.seek((self.first + row) * values[0].nbytes)
+                self.file.write(run.data)
+
+
+@dataclass(eq=False)
 class ZarrSink(Sink):
-    """Writes each chunk once it is whole. Chunks that two tasks share are completed by the merge."""
+    """Writes each chunk once it is whole. The merge completes chunks that two tasks share."""
 
     path: Path
     rows: int
@@ -85,18 +109,12 @@ class ZarrSink(Sink):
     parallel = True
 
     def write(self, position: int, values: Array) -> None:
-        step = self.chunks[0]
-        for chunk in range(position // step, (position + len(values) - 1) // step + 1):
-            first, last = (
-                max(position, chunk * step),
-                min(position + len(values), (chunk + 1) * step),
-            )
-            rows = values[first - position : last - position]
-            self._add(
-                chunk,
-                slice(first - chunk * step, last - chunk * step),
-                rows.reshape(-1, *self.chunks[1:]),
-            )
+        step, stop = self.chunks[0], position + len(values)
+        values = values.reshape(-1, *self.chunks[1:])
+        for start in range(position - position % step, stop, step):
+            first, last = max(position, start), min(stop, start + step)
+            rows = slice(first - start, last - start)
+            self._add(start // step, rows, values[first - position : last - position])
 
     def _add(self, chunk: int, rows: Any, values: Array) -> None:
         if chunk not in self.begun:
@@ -106,14 +124,17 @@ class ZarrSink(Sink):
         held[rows], filled[rows] = values, True
         if filled.all():
             del self.begun[chunk]
-            if not (self.path / "zarr.json").exists():
-                raise WriteError(
-                    f"{self.path.parent} is not the folder that the client sees; use a shared disk"
-                )
-            # An uncompressed chunk is its bytes. Scores gain little from compression.
-            (self.path / ".".join(["c", str(chunk), *"0" * (len(self.chunks) - 1)])).write_bytes(
-                held.data
+            self._store(chunk, held)
+
+    def _store(self, chunk: int, values: Array) -> None:
+        if not (self.path / "zarr.json").exists():
+            raise WriteError(
+                f"the output begun in {self.path.parent} cannot be seen from here; "
+                "write Zarr to a shared disk, or write .h5 or .npy"
             )
+        # An uncompressed chunk is its bytes. Scores gain little from compression.
+        key = f"c.{chunk}" + ".0" * (len(self.chunks) - 1)
+        (self.path / key).write_bytes(values.data)
 
     def fork(self) -> Self:
         return type(self)(self.path, self.rows, self.chunks, self.dtype)
@@ -138,7 +159,7 @@ def _zarr(path: Path, shape: tuple[int, ...], dtype: np.dtype, name: str) -> Sin
     chunks, keys = (rows, *shape[1:]), {"name": "default", "separator": "."}
     zarr.create_array(
         path, shape=shape, chunks=chunks, dtype=dtype, compressors=None, fill_value=np.nan,
-        chunk_key_encoding=keys, zarr_format=3,  # type: ignore[arg-type]
+        chunk_key_encoding=keys, zarr_format=3,
     )  # fmt: skip
     return ZarrSink(path, shape[0], chunks, dtype.newbyteorder("<"))
 
@@ -148,12 +169,9 @@ def _hdf5(path: Path, shape: tuple[int, ...], dtype: np.dtype, name: str) -> Sin
 
     creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     creation.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-    file: Any
     with new_hdf5(path) as file:
-        offset = file.create_dataset(
-            name, shape, dtype, dcpl=creation, fill_time="never"
-        ).id.get_offset()
-    return FlatSink(path, offset or 0, dtype)
+        dataset = file.create_dataset(name, shape, dtype, dcpl=creation, fill_time="never")
+        return FlatSink(path, dataset.id.get_offset() or 0, dtype)
 
 
 def _npy(path: Path, shape: tuple[int, ...], dtype: np.dtype, name: str) -> Sink:

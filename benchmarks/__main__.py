@@ -4,13 +4,14 @@ import argparse
 import json
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 from . import data
 from .workloads import NAMED, SWEEP, WORKLOADS
 
-HEADING = "| workload | streampca | first call | error | peak MB | fastest peer | its error | its peak MB | ratio (target) | floor | other peers |"
+HEADING = (
+    "| workload | streampca | first call | error | peak MB | fastest peer | its error "
+    "| its peak MB | ratio (target) | floor | other peers |"
+)
 
 
 def in_fresh_process(*arguments):
@@ -97,7 +98,7 @@ def main():
     )
     parser.add_argument(
         "--folder",
-        default=Path(tempfile.gettempdir(), "streampca-benchmarks"),
+        default=data.FOLDER,
         help="where the data is kept",
     )
     parser.add_argument("--repeats", type=int, default=3)

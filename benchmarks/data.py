@@ -1,10 +1,12 @@
 """Generating a workload's data, and its float64 reference."""
 
 import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
+FOLDER = Path(tempfile.gettempdir(), "streampca-benchmarks")
 RANK = 200
 NOISE = 0.1
 SUFFIXES = {

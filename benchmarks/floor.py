@@ -68,11 +68,13 @@ def _products(rows, width, dtype):
         packed.fill(1)
         _repeat_tiles(aligned((width, width)), packed, depth, repeats)
 
-    with threadpool_limits(1), ThreadPoolExecutor(cores) as pool:
-        routes = [(blas, -(-repeats // 16) * 16)] + [(tiles, repeats)] * has_wide_vectors()
-        per_slab = min(
-            _best(lambda: list(pool.map(route, range(cores)))) / slabs for route, slabs in routes
-        )  # noqa: B023
+    def on_every_core(route):
+        with threadpool_limits(1), ThreadPoolExecutor(cores) as pool:
+            return _best(lambda: list(pool.map(route, range(cores))))
+
+    per_slab = on_every_core(blas) / (-(-repeats // 16) * 16)
+    if has_wide_vectors():
+        per_slab = min(per_slab, on_every_core(tiles) / repeats)
     return per_slab * rows / depth / cores
 
 

@@ -1,4 +1,4 @@
-"""Fit a Zarr store several times the memory ceiling, and compare with the variances planted in it."""
+"""Fit a Zarr store several times the memory ceiling, and recover the variances planted in it."""
 
 import tempfile
 import time
@@ -32,9 +32,7 @@ with tempfile.TemporaryDirectory() as folder:
     print(streampca.plan(path, len(SPREAD), memory=CEILING))
     start = time.perf_counter()
     pca = streampca.fit(path, len(SPREAD), memory=CEILING)
-    print(
-        f"\nFitted in {time.perf_counter() - start:.1f} s (the first run also compiles the kernels)\n"
-    )
+    print(f"\nFitted in {time.perf_counter() - start:.1f} s (a first run also compiles)\n")
 
 print("component    planted  recovered")
 for number, (spread, found) in enumerate(zip(SPREAD, pca.explained_variance_, strict=True), 1):

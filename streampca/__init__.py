@@ -32,10 +32,30 @@ __version__ = "0.1.0"
 
 # `open` is left out so that a star import does not hide the builtin.
 __all__ = [
-    "ConvergenceError", "DataError", "Info", "MemoryLimitError", "NotFittedError", "NotFoundError",
-    "OptionError", "OutputExistsError", "Plan", "PrecisionError", "ReadError", "Regression", "Source",
-    "Stats", "StreamPCAError", "StreamingPCA", "WriteError", "fit", "load", "merge", "plan", "regress", "stats",
-]  # fmt: skip
+    "ConvergenceError",
+    "DataError",
+    "Info",
+    "MemoryLimitError",
+    "NotFittedError",
+    "NotFoundError",
+    "OptionError",
+    "OutputExistsError",
+    "Plan",
+    "PrecisionError",
+    "ReadError",
+    "Regression",
+    "Source",
+    "Stats",
+    "StreamPCAError",
+    "StreamingPCA",
+    "WriteError",
+    "fit",
+    "load",
+    "merge",
+    "plan",
+    "regress",
+    "stats",
+]
 
 
 def __getattr__(name: str) -> Any:

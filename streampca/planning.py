@@ -44,7 +44,7 @@ class Plan:
             "data": f"{self.data} ({rows} × {self.shape[1]:,})",
             "solver": f"{self.solver}, because {self.reason}",
             "passes": f"{'about ' * (self.solver == 'krylov')}{self.passes:g}",
-            "memory": f"at most {format_size(self.memory)}, of a ceiling of {format_size(self.ceiling)}",
+            "memory": f"at most {format_size(self.memory)} (ceiling {format_size(self.ceiling)})",
             "runs on": self.workers,
         }
 
@@ -61,7 +61,7 @@ class Plan:
 
 
 def check_width(width: int, machine: Machine) -> None:
-    """Refuse, before anything of that length is built, a width whose vectors alone would not fit."""
+    """Refuse a width whose vectors alone would not fit, before any of them is built."""
     if OVERHEAD + VECTOR_BYTES * width > machine.memory:
         raise too_little_memory(
             f"a model of {width:,} features", OVERHEAD + VECTOR_BYTES * width, machine.memory
@@ -69,7 +69,7 @@ def check_width(width: int, machine: Machine) -> None:
 
 
 def choose(problem: Problem, forced: str | None = None) -> tuple[Estimate, str]:
-    """The solver for data that can be read again, and the reason. Never a truncating one, unasked."""
+    """The solver for data that can be read again, and why. Never a truncating one, unasked."""
     solver = forced or problem.options.solver
     if solver != "auto":
         return SOLVERS[solver].estimate(problem), "it was asked for"
@@ -103,7 +103,8 @@ def choose_for_stream(options: ModelOptions, width: int, machine: Machine) -> tu
     if options.solver in ("krylov", "gram") or options.clip:
         option = "clip" if options.clip else f"solver={options.solver!r}"
         raise OptionError(
-            f"{option} reads the data more than once, which a stream does not allow; use fit on a file or array"
+            f"{option} reads the data more than once, which a stream does not allow; use fit on a "
+            "file or array"
         )
     size = incremental.sketch_size(options, width)
     count = width if options.share else options.count(width)
@@ -125,14 +126,18 @@ def choose_for_stream(options: ModelOptions, width: int, machine: Machine) -> tu
             "it is exact and can be continued"
             if solver == "covariance"
             else (
-                f"the data is read once, and a covariance would take {format_size(needs['covariance'])}"
+                "the data is read once, and a covariance would take "
+                f"{format_size(needs['covariance'])}"
             )
         )
     if solver == "incremental" and options.scale and size < width:
         raise OptionError(
-            f"scale=True cannot be right on a stream that is truncated to sketch_size={size} of {width} features: the "
-            "scale is known only at the end, and a truncated SVD cannot be rescaled. Fit a file, or pass "
-            f"feature_factor=1/std from streampca.stats, or allow the covariance its {format_size(OVERHEAD + needs['covariance'])}"
+            f"scale=True cannot be right on a stream that is truncated to sketch_size={size} of "
+            f"{width} features: the "
+            "scale is known only at the end, and a truncated SVD cannot be rescaled. Fit a "
+            "file, or pass "
+            "feature_factor=1/std from streampca.stats, or allow the covariance its "
+            f"{format_size(OVERHEAD + needs['covariance'])}"
         )
     if OVERHEAD + needs[solver] > machine.memory:
         raise too_little_memory(

@@ -36,7 +36,8 @@ def _call(block: Block, step: Step) -> Block:
     result = blocks.as_matrix(step(block.data.astype(np.float64)), "preprocess")  # on a copy
     if result.shape != block.data.shape:
         raise DataError(
-            f"preprocess turned a block of shape {block.data.shape} into {result.shape}; it must keep "
+            f"preprocess turned a block of shape {block.data.shape} into {result.shape}; "
+            "it must keep "
             "the shape. Use `features` and `samples` to leave things out"
         )
     return replace(block, data=result)

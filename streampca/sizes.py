@@ -13,7 +13,7 @@ def parse_size(size: float | str) -> int:
     match = re.fullmatch(
         r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgtpe])(i?))?b?\s*", str(size).lower()
     )
-    if not match or float(match[1]) <= 0:
+    if not match or not 0 < float(match[1]) < 1e30:
         raise OptionError(f'memory={size!r} is not a size; give bytes or text such as "512MB"')
     power = _PREFIXES.lower().index(match[2]) + 1 if match[2] else 0
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)

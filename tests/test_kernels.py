@@ -10,7 +10,7 @@ from streampca.kernels import blocks, dense, sparse
 from streampca.kernels.eigen import leading_eigenpairs
 from streampca.kernels.workspace import Workspace
 
-shapes = st.tuples(st.integers(1, 600), st.integers(1, 300))
+shapes = st.tuples(st.integers(1, 600), st.integers(1, 18) | st.integers(1, 300))
 
 
 @pytest.fixture(autouse=True)
@@ -22,18 +22,17 @@ def eager_threads(monkeypatch):
 def problem(shape, form, weighted):
     rng = np.random.default_rng(shape)
     values = rng.standard_normal(shape).astype(np.float32)
-    if form == "sparse":
-        values *= rng.random(shape) < 0.05
+    if "sparse" in form:
+        values *= rng.random(shape) < (0.1 if form == "sparse" else 0.005)
         values[:, 0] += 100
     weights = rng.random(shape[0]) + 0.1 if weighted else np.ones(shape[0])
     centred = (values - np.average(values.astype(float), 0, weights)) * np.sqrt(weights)[:, None]
-    data = {"rows": np.asarray, "columns": np.asfortranarray, "sparse": scipy.sparse.csr_array}[
-        form
-    ](values)
+    convert = {"rows": np.asarray, "columns": np.asfortranarray}.get(form, scipy.sparse.csr_array)
+    data = convert(values)
     return data, weights if weighted else None, values[0].astype(float), centred.T @ centred
 
 
-forms = st.sampled_from(["rows", "columns", "sparse"])
+forms = st.sampled_from(["rows", "columns", "sparse", "very sparse"])
 
 
 @given(shapes, forms, st.booleans(), st.integers(1, 3))
@@ -80,3 +79,13 @@ def test_leading_eigenpairs(values):
     found, rows = (part[:50] for part in leading_eigenpairs(matrix.copy(), 50))
     np.testing.assert_allclose(found, values[:50], atol=1e-12)
     np.testing.assert_allclose(rows @ matrix, found[:, None] * rows, atol=1e-8)
+
+
+def test_every_finite_float16_widens_exactly():
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    finite = np.isfinite(halves)
+    np.testing.assert_array_equal(
+        dense._plain(halves[finite][None], Workspace())[0], halves[finite]
+    )
+    assert dense.all_finite(halves[finite])
+    assert not any(dense.all_finite(value[None]) for value in halves[~finite][::97])

@@ -76,9 +76,15 @@ def test_all_options_together(fit, form):
     samples, features = rng.random(300) < 0.8, rng.random(90) < 0.7
     weights, factor = rng.integers(0, 4, 300), rng.random(90) + 0.5
     pca = fit(
-        form(data), samples=samples, features=features, sample_weight=weights, feature_factor=factor,
-        preprocess=[{"normalize_total": 100}, "log1p"], scale=True, clip=3,
-    )  # fmt: skip
+        form(data),
+        samples=samples,
+        features=features,
+        sample_weight=weights,
+        feature_factor=factor,
+        preprocess=[{"normalize_total": 100}, "log1p"],
+        scale=True,
+        clip=3,
+    )
     normalised = np.log1p(data / data.sum(axis=1, keepdims=True, dtype=float) * 100)
     repeated = np.repeat(normalised[samples], weights[samples], axis=0)[:, features]
     assert_accurate(pca, repeated, scale=True, clip=3, factor=factor[features])

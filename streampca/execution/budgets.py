@@ -17,7 +17,7 @@ LANE_OVERHEAD = 4 * MB
 BLOCK_BYTES = 2**22
 REMOTE_BAND_BYTES = 2**25
 SPARSE_BLOCK_ENTRIES = 2**20
-# Loading numba takes about half a second, and threads and Dask about a fifth. In seconds of one core:
+# The work, in seconds of one core, from which loading numba, or Dask and threads, is worth it.
 COMPILED_WORK = 0.4
 PARALLEL_WORK = 0.05
 LARGE_STATE = 16 * MB
@@ -41,7 +41,8 @@ class Demand:
 def too_little_memory(what: str, needed: float, ceiling: int, remedy: str = "") -> MemoryLimitError:
     # Rounded up, so that the size shown is enough.
     error = MemoryLimitError(
-        f"{what} needs {format_size(1.006 * needed)}, and the memory ceiling is {format_size(ceiling)}. "
+        f"{what} needs {format_size(1.006 * needed)}, and the memory ceiling is "
+        f"{format_size(ceiling)}. "
         f"Raise `memory`{remedy}"
     )
     error.needed = int(needed)
@@ -143,7 +144,7 @@ class _Sizing:
         """Ways to use the cores, as (lanes, threads), from the fastest to the leanest."""
         machine, source = self.machine, self.source
         if machine.client:
-            yield machine.total_threads * (1 + source.remote), 1
+            yield machine.total_threads, 1
             return
         cores = machine.cores if self.seconds > PARALLEL_WORK or source.remote else 1
         bands = source.extent[1] if self.lazy else ceil_div(self.rows, source.band_rows)
@@ -187,11 +188,10 @@ def choose_budget(scan: RowScan, demand: Demand, machine: Machine, what: str) ->
 
     step = sizing.band_rows(1)
     least = ceil_div(step, 64)  # more decoding than this is no way to read a file
-    for count in dict.fromkeys((threads, 1)):
-        if split(least, count).memory <= ceiling:
-            return split(
-                _largest(least, step, lambda band: split(band, count).memory <= ceiling), count
-            )
+    fitting = [count for count in (threads, 1) if split(least, count).memory <= ceiling]
+    if fitting:
+        band = _largest(least, step, lambda band: split(band, fitting[0]).memory <= ceiling)
+        return split(band, fitting[0])
     where = " on each worker" if machine.client else ""
     remedy = (
         ", or store the data in smaller chunks"

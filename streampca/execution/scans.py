@@ -22,9 +22,17 @@ def checked_weights(values: np.ndarray, block: Block) -> np.ndarray:
     if not (valid := np.isfinite(values) & (values >= 0)).all():
         row = int(valid.argmin())
         raise DataError(
-            f"sample_weight is {values[row]} for {block.place(row)}; it must be finite and not negative"
+            f"sample_weight is {values[row]} for {block.place(row)}; it must be finite and "
+            "not negative"
         )
     return values
+
+
+def _with_targets(block: Block, targets: np.ndarray) -> Block:
+    if not (finite := np.isfinite(targets).all(axis=1)).all():
+        where = block.place(int(finite.argmin()))
+        raise DataError(f"y is not finite for {where}; leave it out with `samples`")
+    return replace(block, data=blocks.side_by_side([block.data, targets]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,27 +70,17 @@ class RowScan:
     def blocks(
         self, span: Span, limits: Limits, space: Workspace, tally: Tally, inputs: Sequence[Any] = ()
     ) -> Iterator[Block]:
-        with ExitStack() as stack:
+        stored: Any = self.source.blocks(span, limits, space, tally, inputs)
+        with closing(stored), ExitStack() as stack:
             weights, targets = (
                 side and stack.enter_context(closing(Cursor(side, limits)))
                 for side in (self.weights, self.targets)
             )
-            for block in stack.enter_context(
-                closing(self.source.blocks(span, limits, space, tally, inputs))
-            ):  # type: ignore[type-var]
-                block = self.steps(block)
+            for block in map(self.steps, stored):
                 if weights:
-                    block = replace(
-                        block, weights=checked_weights(weights.beside(block)[:, 0], block)
-                    )
-                if targets:
-                    values = targets.beside(block)
-                    if not (finite := np.isfinite(values).all(axis=1)).all():
-                        raise DataError(
-                            f"y is not finite for {block.place(int(finite.argmin()))}; leave it out with `samples`"
-                        )
-                    block = replace(block, data=blocks.side_by_side([block.data, values]))
-                yield block
+                    values = checked_weights(weights.beside(block)[:, 0], block)
+                    block = replace(block, weights=values)
+                yield _with_targets(block, targets.beside(block)) if targets else block
 
 
 @dataclass(frozen=True, eq=False)

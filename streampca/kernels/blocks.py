@@ -15,7 +15,6 @@ Array = np.ndarray
 Matrix: TypeAlias = Any  # a 2-D ndarray or a canonical scipy.sparse.csr_array
 
 DENSE_PIECE = 2**20  # values of a sparse block that are filled in at a time
-SPARSE_PAIR_COST = 60  # a scattered multiply-add, in units of n·d² of the dense product
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +33,11 @@ class Block:
     def __len__(self) -> int:
         return int(self.data.shape[0])
 
+    @property
+    def row_numbers(self) -> Array:
+        rows = self.rows
+        return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
+
     def place(self, row: int, column: int | None = None) -> str:
         if self.transposed and column is not None:
             return f"{self.origin}, row {self.feature(column)}, feature {self.rows[row]}"
@@ -44,12 +48,15 @@ class Block:
         return int(column if self.columns is None else self.columns[column])
 
     def take(self, rows: slice | Array) -> "Block":
-        sliced = isinstance(rows, slice)
+        if isinstance(rows, slice):
+            numbers, skipped = self.rows[rows], rows.start
+        else:
+            numbers, skipped = self.row_numbers[rows], 0
         return replace(
             self,
             data=self.data[rows],
-            rows=(self.rows if sliced else np.asarray(self.rows))[rows],  # type: ignore[index]
-            position=self.position + (rows.start if isinstance(rows, slice) else 0),
+            rows=numbers,
+            position=self.position + skipped,
             weights=None if self.weights is None else self.weights[rows],
         )
 
@@ -66,8 +73,10 @@ class Block:
         values = stored_values(self.data)
         if (infinite := np.isinf(values)).any():
             raise DataError(
-                f"{self.place(*find(self.data, infinite))} is {values[infinite][0]}; PCA needs finite "
-                "values. Leave it out with `samples` or `features`, or make it NaN and set `missing`"
+                f"{self.place(*find(self.data, infinite))} is {values[infinite][0]}; PCA "
+                "needs finite "
+                "values. Leave it out with `samples` or `features`, or make it NaN and "
+                "set `missing`"
             )
 
     def gaps(self) -> Array:
@@ -210,11 +219,7 @@ def add_scatter(
     if is_dense(data):
         return dense.add_scatter(out, data, weights, shift, probes, space)
     rows, width = data.shape
-    if (
-        space.compiled
-        and probes is None
-        and SPARSE_PAIR_COST * sparse.pairs(data) < rows * width**2
-    ):
+    if space.compiled and probes is None and sparse.scatter_cost(data) < rows * width**2:
         centred = sparse.centre(data, weights, shift, space)
         sparse.add_scatter(out, centred, space)
         return centred.groups

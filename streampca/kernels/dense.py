@@ -4,6 +4,7 @@ A block is centred in two steps, as (x - shift) - mean. `shift` is a row of the 
 step removes any offset exactly and leaves a constant feature at exactly zero.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ Array = np.ndarray
 
 SLAB_ROWS = 256  # terms summed in the products' precision before float64 takes over
 BLAS_STRIP = 1024
+NARROW_WIDTH = 32
 THREAD_WORK = 2e7  # multiplications that repay starting a thread
 
 
@@ -37,17 +39,30 @@ def _lanes(dtype: Any) -> int:
     return CACHE_LINE // np.dtype(dtype).itemsize
 
 
-def _plain(block: Array, space: Workspace) -> Array:
-    """The block as read-only, row-major, native floats: the only form that is compiled for."""
-    dtype = np.promote_types(block.dtype, np.float32).char
-    dtype = dtype if dtype == "f" else "d"
-    if not (block.dtype == dtype and block.flags.c_contiguous and block.flags.aligned):
-        staged = space.buffer("plain", block.shape, dtype)
-        np.copyto(staged, block)
-        block = staged
+def _read_only(block: Array) -> Array:
     block = block.view()
     block.flags.writeable = False
     return block
+
+
+def _plain(block: Array, space: Workspace) -> Array:
+    """The block as read-only, row-major, native floats: the only form that is compiled for."""
+    dtype = np.dtype(np.float32 if np.can_cast(block.dtype, np.float32) else np.float64)
+    ready = block.dtype == dtype and block.flags.aligned
+    if ready and block.flags.c_contiguous:
+        return _read_only(block)
+    staged = space.buffer("plain", block.shape, dtype)
+    if ready and block.strides[0] == block.itemsize and block.strides[1] % block.itemsize == 0:
+        from . import layout
+
+        layout.transpose(staged, _read_only(block.T))
+    elif block.dtype == np.float16 and block.flags.c_contiguous and block.flags.aligned:
+        from . import layout
+
+        layout.widen_halves(staged.reshape(-1), _read_only(block.reshape(-1).view(np.uint16)))
+    else:
+        np.copyto(staged, block)
+    return _read_only(staged)
 
 
 def _weights_or_ones(weights: Array | None, rows: int) -> Array:
@@ -119,6 +134,15 @@ def add_scatter(
 
     With `probes` the products are float32, and the probes record what they should have been.
     """
+    side_by_side = NARROW_WIDTH // block.shape[1]
+    if (
+        space.tiled
+        and side_by_side > 1
+        and weights is None
+        and probes is None
+        and len(block) > NARROW_WIDTH
+    ):
+        return _add_narrow_scatter(out, _plain(block, space), shift, side_by_side, space)
     if space.tiled:
         return _add_tiled_scatter(out, _plain(block, space), weights, shift, probes, space)
     values, groups = centre(block, weights, shift, space)
@@ -128,6 +152,21 @@ def add_scatter(
             values = values.astype(np.float32)
         add_gram(out, values)
     return groups
+
+
+def _add_narrow_scatter(
+    out: Array, block: Array, shift: Array, count: int, space: Workspace
+) -> Groups:
+    """Rows too short to fill a register are taken `count` at a time, as one wider row."""
+    whole, width = len(block) - len(block) % count, block.shape[1]
+    wide = np.zeros((count * width, count * width))
+    groups = _add_tiled_scatter(
+        wide, block[:whole].reshape(-1, len(wide)), None, np.tile(shift, count), None, space
+    )
+    out += np.einsum("aiaj->ij", wide.reshape(count, width, count, width))
+    # Each row that is left over is a group of its own.
+    weights = np.concatenate([groups.weights.repeat(count), np.ones(len(block) - whole)])
+    return Groups(weights, np.concatenate([groups.means.reshape(-1, width), block[whole:] - shift]))
 
 
 def _add_tiled_scatter(
@@ -255,9 +294,10 @@ def all_finite(block: Array) -> bool:
         return True
     if block.dtype.char in "fd" and block.dtype.isnative and block.flags.forc:
         flat = block.ravel("K")
-        with quiet():
-            if np.isfinite(flat @ flat):  # one read and no temporary; overflow falls through
-                return True
+        if math.isfinite(np.vdot(flat, flat)):  # one read and no temporary; overflow falls through
+            return True
+    if block.dtype == np.float16:  # NumPy tests these one at a time
+        return bool((block.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7C00)
     return bool(np.isfinite(block).all())
 
 

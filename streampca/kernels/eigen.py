@@ -1,4 +1,4 @@
-"""Leading eigenpairs of a symmetric operator: of a matrix in memory, or one seen through products."""
+"""Leading eigenpairs of a symmetric matrix, in memory or seen only through products."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -172,6 +172,21 @@ def leading_eigenpairs(matrix: Array, count: int) -> tuple[Array, Array]:
 
 
 def singular_rows(rows: Array) -> tuple[Array, Array]:
-    """Singular values and right singular vectors (as rows) of a wide matrix."""
+    """Singular values and right singular vectors (as rows) of a matrix.
+
+    LAPACK is slow on very wide ones. There, a Gram matrix makes the rows nearly orthogonal, and
+    if that worked, a Cholesky factor of their cosines is accurate and leaves a small SVD.
+    """
+    if len(rows) and rows.shape[1] > 8 * len(rows):
+        turned = np.linalg.eigh(rows @ rows.T)[1].T @ rows
+        gram = turned @ turned.T
+        lengths = np.sqrt(np.diag(gram))
+        if lengths.all():
+            cosines = gram / lengths / lengths[:, None]
+            if np.linalg.norm(cosines - np.eye(len(rows))) < 0.5:
+                factor = np.linalg.cholesky(cosines)
+                _, values, vectors = np.linalg.svd(lengths[:, None] * factor)
+                return values, (vectors @ np.linalg.inv(factor) / lengths) @ turned
+        del turned
     vectors, values, _ = np.linalg.svd(rows.T, full_matrices=False)
     return values, vectors.T

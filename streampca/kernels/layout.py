@@ -3,6 +3,8 @@
 import numpy as np
 from numba import njit
 
+from .vectors import PANEL_BYTES, transpose_square
+
 Array = np.ndarray
 
 kernel = njit(nogil=True, cache=True)
@@ -23,3 +25,34 @@ def unshuffle(planes: Array, out: Array) -> None:
             plane, shift = planes[byte][first : first + 2048], np.uint64(8 * byte)
             for i in range(len(words)):
                 words[i] |= np.uint64(plane[i]) << shift
+
+
+@kernel
+def transpose(out: Array, source: Array) -> None:
+    """out = source.T, for floats of one dtype whose rows are contiguous."""
+    lanes = PANEL_BYTES // out.itemsize
+    rows, columns = source.shape
+    whole_rows, whole_columns = rows - rows % lanes, columns - columns % lanes
+    out_step, step = out.strides[0] // out.itemsize, source.strides[0] // out.itemsize
+    # A strip of columns at a time, so that the rows being written stay in cache.
+    for first in range(0, whole_columns, 16 * lanes):
+        for i in range(0, whole_rows, lanes):
+            for j in range(first, min(first + 16 * lanes, whole_columns), lanes):
+                transpose_square(out, j * out_step + i, out_step, source, i * step + j, step)
+    for j in range(columns):
+        for i in range(whole_rows if j < whole_columns else 0, rows):
+            out[j, i] = source[i, j]
+
+
+@kernel
+def widen_halves(out: Array, halves: Array) -> None:
+    """Finite float16 values, given as their bits, to float32. NumPy does this one at a time."""
+    bits = out.view(np.uint32)
+    for i in range(len(out)):
+        half = np.uint32(halves[i])
+        size = half & np.uint32(0x7FFF)
+        normal = (size << np.uint32(13)) + np.uint32((127 - 15) << 23)
+        subnormal = np.float32(np.float32(np.int32(size)) * np.float32(2.0**-24)).view(np.uint32)
+        bits[i] = (subnormal if size < 0x400 else normal) | (half & np.uint32(0x8000)) << np.uint32(
+            16
+        )

@@ -17,6 +17,7 @@ Array = np.ndarray
 Csr: TypeAlias = Any  # scipy.sparse.csr_array, which costs 0.1 s to import
 
 SLAB_ENTRIES = 300_000
+PAIR_COST = 65  # of one scattered multiply-add
 
 
 def csr(data: Array, indices: Array, indptr: Array, width: int) -> Csr:
@@ -143,9 +144,9 @@ def centre(block: Csr, weights: Array | None, shift: Array, space: Workspace) ->
     return Centred(block, roots, residual, squares, Groups(np.array([total]), mean[None]))
 
 
-def pairs(block: Csr) -> float:
-    """The multiplications in the upper triangle of X.T @ X."""
-    return float(np.square(np.diff(block.indptr), dtype=np.float64).sum() / 2)
+def scatter_cost(block: Csr) -> float:
+    """The cost of X.T @ X, in the units in which a dense one costs n·d²."""
+    return PAIR_COST * float(np.square(np.diff(block.indptr), dtype=np.float64).sum() / 2)
 
 
 def add_scatter(out: Array, centred: Centred, space: Workspace) -> None:
@@ -154,14 +155,13 @@ def add_scatter(out: Array, centred: Centred, space: Workspace) -> None:
 
     block = centred.values
     excess = centred.residual * np.sqrt(centred.groups.weights[0])
-    slab = max(1, SLAB_ENTRIES * block.shape[0] // max(1, block.nnz))
-    entries = _entries(block)
-    space.share(
-        lambda _, member, members: sparse_loops.add_scatter(
-            out, *entries, excess, slab, member, members
-        ),
-        int(10 * pairs(block) / THREAD_WORK),
-    )
+    entries, slab = _entries(block), max(1, SLAB_ENTRIES * block.shape[0] // max(1, block.nnz))
+
+    def work(_: Workspace, member: int, members: int) -> None:
+        sparse_loops.add_pairs(out, *entries, slab, member, members)
+        sparse_loops.subtract_outer(out, excess, member, members)
+
+    space.share(work, int(scatter_cost(block) / THREAD_WORK))
 
 
 def times(block: Csr, basis: Array, space: Workspace) -> Array:

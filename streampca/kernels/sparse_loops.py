@@ -12,46 +12,47 @@ Array = np.ndarray
 kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})
 
 
+@njit(nogil=True)
+def _by_column(indptr: Array, indices: Array, width: int) -> tuple[Array, Array, Array]:
+    """For some rows' entries in column order: where each column begins, their rows and places."""
+    starts = np.zeros(width + 2, np.uint32)
+    for at in range(indptr[0], indptr[-1]):
+        starts[indices[at] + 2] += 1
+    for column in range(width):
+        starts[column + 2] += starts[column + 1]
+    rows, places = np.empty(starts[-1], np.uint32), np.empty(starts[-1], np.uint32)
+    for row in range(len(indptr) - 1):
+        for at in range(indptr[row], indptr[row + 1]):
+            slot = starts[indices[at] + 1]
+            starts[indices[at] + 1] += 1
+            rows[slot], places[slot] = row, at
+    return starts, rows, places
+
+
 @kernel
-def add_scatter(
-    out: Array,
-    indptr: Array,
-    indices: Array,
-    data: Array,
-    excess: Array,
-    slab: int,
-    member: int,
-    members: int,
+def add_pairs(
+    out: Array, indptr: Array, indices: Array, data: Array, slab: int, member: int, members: int
 ) -> None:
-    """Add X.T @ X - outer(excess, excess) to this member's rows of the upper triangle.
+    """Add X.T @ X to this member's rows of the upper triangle, one pair of entries at a time.
 
     Walks each slab of rows by column, so that one row of `out` stays in cache. Each row's indices
     must be sorted and distinct.
     """
-    width = len(out)
     for top in range(0, len(indptr) - 1, slab):
-        bottom = min(top + slab, len(indptr) - 1)
-        ends = np.zeros(width + 1, np.uint32)
-        for at in range(indptr[top], indptr[bottom]):
-            ends[indices[at] + 1] += 1
-        for column in range(width):
-            ends[column + 1] += ends[column]
-        tails = np.empty((ends[width], 2), np.uint32)
-        for row in range(top, bottom):
-            stop = indptr[row + 1]
-            for at in range(indptr[row], stop):
-                slot = ends[indices[at]]
-                ends[indices[at]] += 1
-                tails[slot, 0], tails[slot, 1] = at, stop
-        for column in range(member, width, members):
+        bounds = indptr[top : top + slab + 1]
+        starts, rows, places = _by_column(bounds, indices, len(out))
+        for column in range(member, len(out), members):
             target = out[column]
-            for slot in range(ends[column - 1] if column else np.uint32(0), ends[column]):
-                start, stop = np.uint64(tails[slot, 0]), np.uint64(tails[slot, 1])
-                value = np.float64(data[start])
-                for at in range(start, stop):
+            for slot in range(starts[column], starts[column + 1]):
+                value = np.float64(data[places[slot]])
+                for at in range(np.uint64(places[slot]), np.uint64(bounds[rows[slot] + 1])):
                     target[indices[at]] += value * data[at]
-    for column in range(member, width, members):
-        target, others, value = out[column][column:], excess[column:], excess[column]
+
+
+@kernel
+def subtract_outer(out: Array, vector: Array, member: int, members: int) -> None:
+    for row in range(member, len(out), members):
+        target, others, value = out[row][row:], vector[row:], vector[row]
         for j in range(len(target)):
             target[j] -= value * others[j]
 

@@ -15,6 +15,7 @@ from .vectors import (
     add_tile_1,
     add_tile_2,
     add_tile_3,
+    prefetch,
     store_panel,
 )
 
@@ -27,6 +28,7 @@ inner = njit(nogil=True, error_model="numpy")
 summing = njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
 ROWS_AT_ONCE = 4
+ROWS_AHEAD = 4
 LEVEL_2_BYTES = 400_000
 
 
@@ -212,6 +214,9 @@ def _pack_strip(
 ) -> None:
     shift, mean = shift[first:last], mean[first:last]
     for i in range(len(block)):
+        # The processor does not foresee the jump from one short run to the next.
+        for j in range(first, last, PANEL_BYTES // block.itemsize):
+            prefetch(block, (i + ROWS_AHEAD) * block.shape[1] + j)
         _centre(block[i][first:last], shift, mean, roots[i], strip[i])
 
 

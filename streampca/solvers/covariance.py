@@ -9,8 +9,8 @@ import numpy as np
 from ..errors import PrecisionError
 from ..execution.budgets import OVERHEAD, Demand, choose_budget, decodings
 from ..execution.tasks import Budget
-from ..kernels import dense
-from ..kernels.blocks import DENSE_PIECE, SPARSE_PAIR_COST
+from ..kernels import dense, sparse
+from ..kernels.blocks import DENSE_PIECE
 from ..kernels.eigen import leading_eigenpairs, singular_rows
 from ..model import Spectrum, wanted
 from ..options import ModelOptions
@@ -43,7 +43,7 @@ def solve_bytes(width: int, count: int, model_bytes: int) -> int:
 
 def estimate(problem: Problem) -> Estimate:
     rows, width, count, source = problem.rows, problem.width, problem.count, problem.source
-    work = min(rows * width**2, SPARSE_PAIR_COST * problem.values**2 / rows / 2)
+    work = min(rows * width**2, sparse.PAIR_COST * problem.values**2 / rows / 2)
     planned = width if problem.options.share and width <= REFINED_WIDTH else count
     demand = Demand(
         seconds=work * costs.BLAS_PRODUCT + 2 * costs.SWEEP * problem.values,
@@ -99,7 +99,8 @@ def spectrum(summary: Covariance, scaling: Scaling, options: ModelOptions) -> Sp
         doubt = summary.audit.doubt(vectors, scaling.multiplier)
         if not (trusted := doubt <= TOLERANCE * values[:needed]).all():
             raise PrecisionError(
-                f"variance {int(trusted.argmin()) + 1} is now too small for the float32 products that this "
+                f"variance {int(trusted.argmin()) + 1} is now too small for the float32 "
+                "products that this "
                 'model was first fitted with; fit it again with precision="float64"'
             )
     return Spectrum(values, vectors, "covariance", "float32" if summary.audit else "float64")
@@ -111,7 +112,7 @@ def refinement_budget(problem: Problem) -> Budget:
         3 * problem.rows * width**2 * costs.BLAS_PRODUCT, matrix, scratch_bytes(width), 24,
         shared=3 * matrix, solve=11 * matrix + problem.model_bytes,
     )  # fmt: skip
-    what = f"resolving variances below {ONE_PASS_FLOOR:g} of the largest, which fewer components would avoid,"
+    what = "resolving variances below 1e-9 of the largest, which fewer components would avoid,"
     return choose_budget(problem.scan, demand, problem.machine, what)
 
 

@@ -49,7 +49,7 @@ class Standardiser:
     known: Scaling | None = None
 
     def __call__(self, block: Block, space: Workspace) -> tuple[Array, Array]:
-        """The scaled values (features × samples), and rows of shift, remainder, squares and presence."""
+        """Scaled values (features × samples); rows of shift, remainder, squares and presence."""
         at = slice(block.position, block.position + len(block))
         data = block.data if self.kept is None else block.data[:, self.kept]
         if self.known and self.known.bounds is not None:
@@ -165,9 +165,13 @@ def estimate(problem: Problem) -> Estimate:
     results = 8 * width * (count + 8)
     work = rows**2 * width
     demand = Demand(
-        work * costs.BLAS_PRODUCT + 4 * costs.SWEEP * rows * width, 8 * rows**2, covariance.scratch_bytes(rows), 20,
-        shared=results, solve=max(covariance.solve_bytes(rows, count, 0), 4 * results + problem.model_bytes // 2),
-    )  # fmt: skip
+        work * costs.BLAS_PRODUCT + 4 * costs.SWEEP * rows * width,
+        8 * rows**2,
+        covariance.scratch_bytes(rows),
+        20,
+        shared=results,
+        solve=max(covariance.solve_bytes(rows, count, 0), 4 * results + problem.model_bytes // 2),
+    )
     what = f"the gram solver, for {rows:,} samples of {width:,} features,"
     routes = []
     if transposed := _transposed(problem):
@@ -282,12 +286,11 @@ def _solve(job: Job, gaps: bool) -> Solution:
             scaling, **{name: getattr(known, name) for name in counts}
         ) if known else scaling
 
-    left = job.runner.recall(job.named("left"))
+    left, precision = job.runner.recall(job.named("left")), job.runner.recall("precision")
     if left is None:
         left, precision = _left_vectors(job, rows, run)
+        job.runner.remember("precision", precision)
         job.runner.remember(job.named("left"), left)
-    else:
-        precision = "float64"
     fold, scaling = run("loadings", None, left)
     loadings = np.concatenate(fold.loadings)
     fold.loadings = ()

@@ -69,7 +69,8 @@ def spectrum(summary: LowRank, scaling: Scaling, options: ModelOptions) -> Spect
     truncates = summary.size < len(scaling.used)
     if truncates and wanted(singular**2, options, scaling) > summary.size:
         raise OptionError(
-            f"n_components={options.n_components} takes more than the sketch_size={summary.size} directions "
+            f"n_components={options.n_components} takes more than the "
+            f"sketch_size={summary.size} directions "
             "that were kept; fit again with a larger one"
         )
     resolution = ONE_PASS_RESOLUTION if truncates else REFINED_RESOLUTION

@@ -28,7 +28,6 @@ FLOAT32_PRODUCT = 1 / 190e9  # for each unit of n·d², or each flop of a genera
 FLOAT64_PRODUCT = 1 / 100e9
 BLAS_PRODUCT = 1 / 45e9
 SWEEP = 1e-9  # for each value that NumPy walks over
-SPARSE_PAIR = 0.6e-9
 
 GUESSED_COMPONENTS = 100  # for a share of the variance
 VECTOR_BYTES = 8 * 24  # for each feature, in the moments, scaling and model
@@ -186,7 +185,7 @@ class Job:
         self.scan = replace(self.scan, steps=replace(self.scan.steps, bounds=self.unclipped.bounds))
 
     def start_filling(self) -> None:
-        """Find each feature's mean over the values that it has, and fill gaps with it from now on."""
+        """Find each feature's mean over the values that it has, and from now on fill gaps."""
         scan = self.problem.scan
         moments = self.runner.fold(
             "means", scan, Statistics, self.problem.survey_budget(48)

@@ -23,7 +23,7 @@ Array = np.ndarray
 
 EXPECTED_STEPS = 5
 SAMPLE_SHARE = 0.1
-SAMPLE_STEPS = 3
+SAMPLE_STEPS = 2
 RANDOM_ROWS = 2  # of the first block, which no sample has shaped
 VALUE_FLOOR = 1e-9  # of λ₁: smaller variances are held to an absolute accuracy
 
@@ -82,7 +82,7 @@ def estimate(problem: Problem) -> Estimate:
     """The roomiest block and basis that fit without slowing the passes."""
     count, width = problem.count, problem.width
     ample, lean = (
-        min(width, round_up(count + extra, 16)) for extra in (min(max(count, 12), 30), 4)
+        min(width, round_up(count + extra, 16)) for extra in (min(max(2 * count, 12), 36), 4)
     )
     found: list[Estimate] = []
     for block, blocks in ((ample, 8), (ample, 5), (ample, 3), (lean, 3), (lean, 2)):
@@ -196,7 +196,7 @@ def _start(job: Job, operator: _Operator, rng: np.random.Generator) -> State:
 
 
 def _missed_feature(ritz: Ritz, vectors: Array, scaling: Scaling) -> int | None:
-    """A feature with more variance outside the components than the last of them has, if there is one."""
+    """A feature, if any, with more variance outside the components than the last one has."""
     values = ritz.values[: len(vectors)]
     left = scaling.energy - np.einsum("i,ij,ij->j", values, vectors, vectors)
     return int(left.argmax()) if left.max() > 1.001 * values[-1] + 1e-4 * values[0] else None
@@ -275,7 +275,7 @@ def _advance(
         and 8 * ritz.noise > allowed[-1]
         and (state.fresh > 1 or subspace.size == width)
     )
-    # Random directions need a few steps to show what the start block lacked, unless nothing is left.
+    # Random directions take a few steps to show what the start lacked, unless nothing is left.
     explored = state.fresh >= 3 or scaling.energy.sum() - ritz.values.sum() <= max(
         ritz.values[count - 1], allowed[-1]
     )

@@ -1,1 +1,1 @@
-"""Summaries of rows. Each is a task's result, a stream's state, a checkpoint and a unit of `merge`."""
+"""Summaries of rows. Each serves as a task's result, a stream's state and a checkpoint."""

@@ -87,7 +87,7 @@ class Covariance(Variances):
 
 @dataclass(eq=False)
 class RotatedCovariance(Variances):
-    """The scatter of (x - centre) @ basis. In a near-eigenbasis, small variances keep their digits."""
+    """The scatter of (x - centre) @ basis. In an eigenbasis, small variances keep their digits."""
 
     shift: Array = field(default_factory=unset)
     remainder: Array = field(default_factory=unset)

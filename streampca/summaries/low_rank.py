@@ -96,7 +96,8 @@ class LowRank(Variances):
         self._append(rows, self.multiplier)
 
     def finish(self, space: Workspace) -> None:
-        if len(self._stack):
+        if len(self.factor):
+            self._room(0)
             self._truncate()
             self.factor, self._stack = self.factor.copy(), unset()
 

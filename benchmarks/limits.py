@@ -1,0 +1,210 @@
+"""python -m benchmarks.limits CHECK ...: the targets that have no peer, such as memory and scale.
+
+Each fit runs in a fresh process. "added" is its peak resident memory less that of the imports.
+"""
+
+import argparse
+import ctypes
+import multiprocessing
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import psutil
+import zarr
+
+import streampca
+
+from . import data
+from .measure import peak_memory
+from .workloads import BASE, GENES, NAMED, TALL
+
+SPREAD = 10 * np.arange(1, 21) ** -0.7
+
+
+def fresh(function, *arguments, **options):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments, **options).result()
+
+
+def timed(function, *arguments, **options):
+    start = time.perf_counter()
+    result = function(*arguments, **options)
+    return time.perf_counter() - start, result
+
+
+def median_seconds(function, *arguments, **options):
+    return np.median([timed(function, *arguments, **options)[0] for _ in range(4)][1:])
+
+
+def _resident_after_imports():
+    import dask.threaded  # noqa: F401
+    import scipy.sparse
+
+    values = np.random.default_rng(0).random((150_000, 256), np.float32)
+    streampca.fit(values, 2)
+    streampca.fit(
+        scipy.sparse.random_array((200_000, 500), density=0.05, format="csr", dtype="f4"), 2
+    )
+    del values
+    ctypes.CDLL("libc.so.6").malloc_trim(0)  # so that freed memory hides nothing
+    Path("/proc/self/clear_refs").write_text("5")
+    return psutil.Process().memory_info().rss
+
+
+def _fit(source, k, **options):
+    before = _resident_after_imports()
+    seconds, pca = timed(streampca.fit, source, k, **options)
+    added, planned = peak_memory() - before, streampca.plan(source, k, **options).memory
+    line = (
+        f"{pca.info_.solver}, {pca.info_.passes:.2f} passes, {seconds:.2f} s, "
+        f"added {added / 1e6:.0f} MB, planned {planned / 1e6:.0f} MB"
+    )
+    return line, pca.explained_variance_
+
+
+def memory(folder):
+    """The ceiling holds, and ten times the rows take the same memory."""
+    for name, workload, ceiling in [
+        ("tall / 10", replace(TALL, rows=TALL.rows // 10), None),
+        ("tall", TALL, None),
+        ("tall", TALL, "128MB"),
+        ("tall", TALL, "64MB"),
+        *((name, NAMED[name], None) for name in ("gzip", "embeddings", "cells")),
+        ("wide", NAMED["wide"], "512MB"),
+        ("all 30,000 genes", GENES, "1GB"),
+    ]:
+        line, _ = fresh(_fit, data.path_of(workload, folder), workload.k, memory=ceiling)
+        print(f"{name}, memory={ceiling}: {line}", flush=True)
+
+
+def _planted_store(path, shape, chunks):
+    """Twenty known directions, and a block of noise that repeats. Returns the variances that the
+    drawn scores have, which noise raises a little."""
+    size, free = 4 * shape[0] * shape[1], shutil.disk_usage(path.parent).free
+    if free < 1.2 * size:
+        raise SystemExit(f"this needs {1.2 * size / 1e9:.0f} GB of disk; {free / 1e9:.0f} are free")
+    rng = np.random.default_rng(0)
+    directions = np.linalg.qr(rng.standard_normal((shape[1], len(SPREAD))))[0].T.astype("f4")
+    noise = 3 + 0.1 / np.sqrt(shape[1]) * rng.standard_normal(chunks, np.float32)
+    store = zarr.create_array(path, shape=shape, chunks=chunks, dtype="f4", compressors=None)
+    sums, products = 0, 0
+    for top in range(0, shape[0], chunks[0]):
+        scores = rng.standard_normal((chunks[0], len(SPREAD)), np.float32) * SPREAD.astype("f4")
+        sums, products = sums + scores.sum(0, float), products + scores.T.astype(float) @ scores
+        for left in range(0, shape[1], chunks[1]):
+            columns = slice(left, left + chunks[1])
+            store[top : top + chunks[0], columns] = scores @ directions[:, columns] + noise
+    return np.linalg.eigvalsh(products - np.outer(sums, sums) / shape[0])[::-1] / (shape[0] - 1)
+
+
+def _fit_planted(folder, shape, chunks, ceiling):
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        path = Path(scratch, "planted.zarr")
+        planted = _planted_store(path, shape, chunks)
+        line, found = fresh(_fit, path, len(SPREAD), memory=ceiling)
+    off = np.abs(found / planted - 1).max()
+    size = 4e-9 * shape[0] * shape[1]
+    print(
+        f"{shape} ({size:.0f} GB) in {chunks}, memory={ceiling}: {line}; {off:.0e} off", flush=True
+    )
+
+
+def beyond_ram(folder):
+    """A store larger than this machine's memory."""
+    rows = int(1.08 * psutil.virtual_memory().total / 1024 / 20_000) * 20_000
+    _fit_planted(folder, (rows, 256), (20_000, 256), "512MB")
+
+
+def million_features(folder):
+    for chunks in ((4, 1_000_000), (2000, 2000)):
+        _fit_planted(folder, (2000, 1_000_000), chunks, "2GB")
+
+
+def million_calls(folder):
+    pca, batch = streampca.StreamingPCA(5), np.random.default_rng(0).random((2, 64))
+    for tenth in range(10):
+        for _ in range(100_000):
+            pca.partial_fit(batch)
+        print(f"{tenth + 1}00,000 calls: {psutil.Process().memory_info().rss / 1e6:.1f} MB")
+
+
+def solvers(folder):
+    """The automatic choice beside each solver that it may pick, on 200 MB in Zarr."""
+    print("| n | d | k | automatic | covariance | gram | krylov | automatic ÷ best |")
+    for width in (256, 2048, 4096, 6000, 12_000, 30_000, 100_000):
+        rows = 50_000_000 // width
+        workload = replace(
+            BASE, rows=rows, width=width, chunks=(max(rows // 40, 1), width), decay=0.5
+        )
+        path = data.path_of(workload, folder)
+        for k in (5, 50, 200):
+            choice, times = streampca.plan(path, k).solver, {}
+            # Up to 4096 features only the covariance, which can be continued, is allowed.
+            allowed = ["covariance"] if width <= 4096 else ["covariance", "gram", "krylov"]
+            for solver in allowed:
+                if solver == choice or {"covariance": width, "gram": rows}.get(solver, 0) <= 9000:
+                    times[solver] = timed(streampca.fit, path, k, solver=solver)[0]
+            cells = [
+                f"{times[s]:.2f} s" if s in times else "" for s in ("covariance", "gram", "krylov")
+            ]
+            ratio = times[choice] / min(times.values())
+            print(
+                f"| {rows} | {width} | {k} | {choice} | {' | '.join(cells)} | {ratio:.2f} |",
+                flush=True,
+            )
+
+
+def latency(folder):
+    """A store of 1 MB chunks over HTTP, with and without 30 ms added to each request."""
+    path = data.path_of(replace(TALL, rows=1_000_000, chunks=(1000, 256)), folder)
+    server = Path(__file__).parents[1] / "tests" / "servers.py"
+    for delay in (0, 0.03):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        with subprocess.Popen([sys.executable, server, folder, str(port), str(delay)]) as process:
+            try:
+                seconds = median_seconds(streampca.fit, f"http://127.0.0.1:{port}/{path.name}", 20)
+            finally:
+                process.terminate()
+        print(f"{delay * 1000:.0f} ms: {seconds:.2f} s", flush=True)
+
+
+def small_things(folder):
+    for code in ("import streampca", "import numpy, zarr, h5py"):
+        print(f"{code}: {median_seconds(subprocess.run, [sys.executable, '-c', code]):.3f} s")
+    command = [sys.executable, "-m", "streampca", "--help"]
+    print(f"streampca --help: {median_seconds(subprocess.run, command, capture_output=True):.3f} s")
+    rng = np.random.default_rng(0)
+    print(
+        f"first fit of 1000 × 20: {1000 * timed(streampca.fit, rng.random((1000, 20)))[0]:.1f} ms"
+    )
+    for width in (256, 2048):
+        pca, path = streampca.fit(rng.random((3000, width)), 20), Path(folder, "small-model.h5")
+        calls = {
+            "merge": (streampca.merge, [pca, pca]),
+            "save": (pca.save, path),
+            "load": (streampca.load, path),
+        }
+        times = (f"{name} {1000 * median_seconds(*call):.1f} ms" for name, call in calls.items())
+        print(f"d = {width}: {', '.join(times)}")
+
+
+CHECKS = (memory, beyond_ram, million_features, million_calls, solvers, latency, small_things)
+
+if __name__ == "__main__":
+    checks = {check.__name__.replace("_", "-"): check for check in CHECKS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checks", nargs="+", choices=checks)
+    parser.add_argument("--folder", type=Path, default=data.FOLDER)
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for name in arguments.checks:
+        checks[name](arguments.folder)

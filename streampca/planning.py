@@ -27,6 +27,8 @@ class Plan:
     passes : how many times the data is expected to be read
     memory : an upper bound, in bytes, on what the fit adds to one process
     ceiling : the `memory` option, in bytes
+    refinement_memory : what the extra pass takes that variances below 1e-9 of the largest need,
+        if that is more than `memory`; else 0
     """
 
     data: str
@@ -37,14 +39,18 @@ class Plan:
     memory: int
     ceiling: int
     workers: str
+    refinement_memory: int = 0
 
     def _rows(self) -> dict[str, str]:
         rows = "?" if self.shape[0] is None else f"{self.shape[0]:,}"
+        memory = f"at most {format_size(self.memory)} (ceiling {format_size(self.ceiling)})"
+        if self.refinement_memory:
+            memory += f"; {format_size(self.refinement_memory)} if a variance is below 1e-9 λ₁"
         return {
             "data": f"{self.data} ({rows} × {self.shape[1]:,})",
             "solver": f"{self.solver}, because {self.reason}",
             "passes": f"{'about ' * (self.solver == 'krylov')}{self.passes:g}",
-            "memory": f"at most {format_size(self.memory)} (ceiling {format_size(self.ceiling)})",
+            "memory": memory,
             "runs on": self.workers,
         }
 
@@ -149,32 +155,27 @@ def choose_for_stream(options: ModelOptions, width: int, machine: Machine) -> tu
 
 
 def describe(problem: Problem, estimate: Estimate, reason: str) -> Plan:
-    machine, budget = problem.machine, estimate.budget
+    machine, budget, options = problem.machine, estimate.budget, problem.options
     threads = min(machine.cores, budget.lanes * budget.threads)
-    workers = (
-        f"{machine.total_threads} threads of a Dask cluster"
-        if machine.client
-        else f"{threads} local thread{'s' * (threads > 1)}"
-    )
-    surveyed = (
-        bool(problem.options.clip)
-        or problem.options.missing == "mean"
-        or (problem.options.scale and estimate.solver != "covariance")
-    )
-    survey = (
-        problem.survey_budget(48 if problem.options.missing == "mean" else 8).memory
-        if surveyed
-        else 0
-    )
-    passes = estimate.passes + bool(problem.options.clip) + (problem.options.missing == "mean")
-    source = problem.source
+    workers = f"{threads} local thread{'s' * (threads > 1)}"
+    if machine.client:
+        workers = f"{machine.total_threads} threads of a Dask cluster"
+    memory, fills = estimate.memory, options.missing == "mean"
+    if options.clip or fills or (options.scale and estimate.solver != "covariance"):
+        memory = max(memory, problem.survey_budget(48 if fills else 8).memory)
+    refinement = covariance.refinement_bytes(problem) if estimate.solver == "covariance" else 0
+    # Few fits need it, so it counts only where it leaves the bound close to the usual truth.
+    if refinement <= min(1.25 * memory, machine.memory):
+        memory, refinement = max(memory, refinement), 0
+    passes, source = estimate.passes + bool(options.clip) + fills, problem.source
     return Plan(
         source.name,
         source.shape,
         estimate.solver,
         reason,
         passes,
-        max(estimate.memory, survey),
+        memory,
         machine.memory,
         workers,
+        refinement,
     )

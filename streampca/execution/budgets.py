@@ -17,10 +17,12 @@ LANE_OVERHEAD = 4 * MB
 BLOCK_BYTES = 2**22
 REMOTE_BAND_BYTES = 2**25
 SPARSE_BLOCK_ENTRIES = 2**20
+SPARSE_ENTRY_BYTES = 24  # in the copies that centring and the products make
 # The work, in seconds of one core, from which loading numba, or Dask and threads, is worth it.
 COMPILED_WORK = 0.4
 PARALLEL_WORK = 0.05
 LARGE_STATE = 16 * MB
+MERGE_SECONDS = 2e-8  # of work for each byte of state, below which another lane does not pay
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,7 @@ def too_little_memory(what: str, needed: float, ceiling: int, remedy: str = "") 
     # Rounded up, so that the size shown is enough.
     error = MemoryLimitError(
         f"{what} needs {format_size(1.006 * needed)}, and the memory ceiling is "
-        f"{format_size(ceiling)}. "
-        f"Raise `memory`{remedy}"
+        f"{format_size(ceiling)}. Raise `memory`{remedy}"
     )
     error.needed = int(needed)
     return error
@@ -88,57 +89,45 @@ class _Sizing:
         return min(self.rows, max(step, wanted // step * step))
 
     def spans(self, lanes: int) -> int:
-        start, stop = self.source.extent
-        if self.lazy:  # a task holds all of its chunks at once
-            return max(
-                1,
-                (stop - start)
-                // max(1, min(16, 4 * MB // max(1, self.source.band_rows * self.row_values)))
-                if self.source.stored_rows
-                else stop,
-            )
-        several = self.machine.client or (
-            lanes > 1 and self.demand.state < LARGE_STATE and self.seconds > 0.2 * lanes
-        )
-        return lanes * (4 if several else 1)
+        if self.lazy:  # a task holds all of its chunks at once, so only small ones are grouped
+            chunk_values = self.source.band_rows * self.row_values
+            together = min(16, 4 * MB // chunk_values) if self.source.stored_rows else 1
+            return max(1, self.source.extent[1] // max(1, together))
+        # Several spans a lane even out their speeds, where a span's result is cheap.
+        cheap = self.demand.state < LARGE_STATE and self.seconds > 0.2 * lanes
+        return lanes * (4 if self.machine.client or (lanes > 1 and cheap) else 1)
+
+    def _block_bytes(self, rows: int) -> float:
+        source, demand = self.source, self.demand
+        if source.sparse:
+            per_value: float = SPARSE_ENTRY_BYTES
+        else:
+            gaps = (2 + source.dtype.itemsize) * (source.dtype.kind == "f")  # two masks and a copy
+            copies = (source.chosen is not None) + 2 * (self.scan.targets is not None)
+            per_value = demand.per_value + gaps + 8 * copies
+        per_value += self.scan.steps.bytes_per_value
+        return rows * (self.row_values * per_value + demand.per_row + 48)
+
+    def _lane_bytes(self, threads: int, limits: Limits) -> float:
+        rows = limits.block_rows
+        reading = self.source.read_bytes(limits, threads)
+        for side in self.scan.sources[1:]:
+            reading += side.read_bytes(Limits(rows, max(rows, side.band_rows)), 1)
+            reading += 8 * rows * side.shape[1]
+        helpers = LANE_OVERHEAD * (1 + threads // 2)
+        return reading + self._block_bytes(rows) + self.demand.scratch + helpers
 
     def budget(self, lanes: int, threads: int, limits: Limits) -> Budget:
         demand, source, client = self.demand, self.source, self.machine.client
-        # Settling gaps takes two masks and a copy.
-        gaps = 2 + source.dtype.itemsize if source.dtype.kind == "f" else 0
-        each = (
-            demand.per_value
-            + gaps
-            + self.scan.steps.bytes_per_value
-            + 8 * (source.chosen is not None)
-        )
-        if source.sparse:
-            each = 40 + self.scan.steps.bytes_per_value
-        block = limits.block_rows * (self.row_values * each + demand.per_row + 48)
-        sides = sum(
-            side.read_bytes(Limits(limits.block_rows, max(limits.block_rows, side.band_rows)), 1)
-            + 8
-            * limits.block_rows
-            * (side.shape[1] + 2 * self.row_values * (side is self.scan.targets))
-            for side in self.scan.sources[1:]
-        )
-        lane = (
-            source.read_bytes(limits, threads)
-            + block
-            + sides
-            + demand.scratch
-            + LANE_OVERHEAD * min(threads, 1 + threads // 2)
-        )
         spans = self.spans(lanes)
-        here = self.machine.worker_threads if client else lanes
-        waiting = 2 if client else min(spans - lanes, math.ceil(math.log2(spans)))
-        index = sum(array.index_bytes for array in source.arrays) + 2 * getattr(
-            source.chosen, "nbytes", 0
-        )
-        memory = (
-            OVERHEAD + index + demand.shared + here * lane + (here + max(0, waiting)) * demand.state
-        )
-        return Budget(lanes, threads, spans, limits, self.compiled, int(memory), demand.state)
+        running = self.machine.worker_threads if client else lanes
+        # Results that wait for their partner in the merge tree.
+        waiting = 2 if client else max(0, min(spans - lanes, math.ceil(math.log2(spans))))
+        memory = OVERHEAD + demand.shared + (running + waiting) * demand.state
+        memory += running * int(self._lane_bytes(threads, limits))
+        memory += sum(array.index_bytes for array in source.arrays)
+        memory += 2 * getattr(source.chosen, "nbytes", 0)
+        return Budget(lanes, threads, spans, limits, self.compiled, memory, demand.state)
 
     def teams(self) -> Iterator[tuple[int, int]]:
         """Ways to use the cores, as (lanes, threads), from the fastest to the leanest."""
@@ -150,7 +139,7 @@ class _Sizing:
         bands = source.extent[1] if self.lazy else ceil_div(self.rows, source.band_rows)
         # Twice the tasks keep the cores busy while requests are on their way.
         most = 1 if self.demand.single_lane else min(cores * (1 + source.remote), max(1, bands))
-        most = min(most, max(1, int(self.seconds / (2e-8 * self.demand.state + 1e-9))))
+        most = max(1, min(most, int(self.seconds / (MERGE_SECONDS * self.demand.state + 1e-9))))
         if bands < 4 * most and bands % most:  # a few large bands would leave cores idle
             most = max(lanes for lanes in range(1, most + 1) if bands % lanes == 0)
         while most >= 1:
@@ -205,37 +194,24 @@ def choose_budget(scan: RowScan, demand: Demand, machine: Machine, what: str) ->
 
 def decodings(scan: RowScan, budget: Budget) -> float:
     """How many times a pass decodes each chunk."""
-    times = (
-        ceil_div(scan.source.band_rows, budget.limits.band_rows)
-        if not isinstance(scan.source, LazySource)
-        else 1
-    )
-    return times + (times > 1 and scan.source.sparse)
+    if isinstance(scan.source, LazySource):
+        return 1
+    times = ceil_div(scan.source.band_rows, budget.limits.band_rows)
+    return times + (times > 1 and scan.source.sparse)  # which first counts each band's entries
 
 
 def with_cache(budget: Budget, scan: RowScan, machine: Machine) -> Budget:
     """Spend spare memory on keeping blocks between passes, if they are costly to make again."""
     source = scan.source
-    size = source.stored_values * (
-        12 if source.sparse else max(source.dtype.itemsize, 8 * bool(scan.steps.bytes_per_value))
-    )
-    costly = (
-        source.seconds_per_pass > 4e-10 * size
-        or source.remote
-        or scan.steps.preprocess
-        or source.sparse
-        and source.portable
-    )
-    if (
-        machine.client
-        or isinstance(source, LazySource)
-        or not costly
-        or decodings(scan, budget) > 1
-    ):
+    if machine.client or isinstance(source, LazySource) or decodings(scan, budget) > 1:
         return budget
-    room = min(int(1.2 * size), int(0.9 * (machine.memory - budget.memory)))
-    return (
-        replace(budget, cache_bytes=room, memory=budget.memory + room)
-        if room > size / 20
-        else budget
+    dense_bytes = 8 if scan.steps.bytes_per_value else source.dtype.itemsize
+    size = source.stored_values * (12 if source.sparse else dense_bytes)
+    compressed = source.seconds_per_pass > 4e-10 * size
+    costly = (
+        compressed or source.remote or scan.steps.preprocess or (source.sparse and source.portable)
     )
+    room = min(int(1.2 * size), int(0.9 * (machine.memory - budget.memory)))
+    if not costly or room < size / 20:
+        return budget
+    return replace(budget, cache_bytes=room, memory=budget.memory + room)

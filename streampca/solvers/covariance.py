@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ..errors import PrecisionError
+from ..errors import MemoryLimitError, PrecisionError
 from ..execution.budgets import OVERHEAD, Demand, choose_budget, decodings
 from ..execution.tasks import Budget
 from ..kernels import dense, sparse
@@ -106,14 +106,32 @@ def spectrum(summary: Covariance, scaling: Scaling, options: ModelOptions) -> Sp
     return Spectrum(values, vectors, "covariance", "float32" if summary.audit else "float64")
 
 
-def refinement_budget(problem: Problem) -> Budget:
+def _is_refinable(problem: Problem) -> bool:
+    return problem.width <= REFINED_WIDTH and not problem.source.sparse
+
+
+def _refinement(problem: Problem) -> tuple[Demand, Budget]:
     width, matrix = problem.width, 8 * problem.width**2
     demand = Demand(
-        3 * problem.rows * width**2 * costs.BLAS_PRODUCT, matrix, scratch_bytes(width), 24,
-        shared=3 * matrix, solve=11 * matrix + problem.model_bytes,
-    )  # fmt: skip
+        seconds=3 * problem.rows * width**2 * costs.BLAS_PRODUCT,
+        state=matrix,
+        scratch=scratch_bytes(width),
+        per_value=16,
+        shared=3 * matrix,
+        solve=11 * matrix + problem.model_bytes,
+    )
     what = "resolving variances below 1e-9 of the largest, which fewer components would avoid,"
-    return choose_budget(problem.scan, demand, problem.machine, what)
+    return demand, choose_budget(problem.scan, demand, problem.machine, what)
+
+
+def refinement_bytes(problem: Problem) -> int:
+    if not _is_refinable(problem):
+        return 0
+    try:
+        demand, budget = _refinement(problem)
+    except MemoryLimitError as error:
+        return error.needed
+    return max(budget.memory, OVERHEAD + demand.solve)
 
 
 def _refined(job: Job, summary: Covariance, scaling: Scaling) -> Spectrum:
@@ -123,7 +141,7 @@ def _refined(job: Job, summary: Covariance, scaling: Scaling) -> Spectrum:
     """
     from scipy.linalg.lapack import dpstrf
 
-    budget, active = refinement_budget(job.problem), scaling.active
+    budget, active = _refinement(job.problem)[1], scaling.active
     rotation = job.runner.recall(job.named("rotation"))
     if rotation is None:
         rotation = spread(np.linalg.eigh(scaled_scatter(summary, scaling, active))[1].T, active)
@@ -188,6 +206,6 @@ def solve(job: Job) -> Solution:
     # Centred rows span one direction fewer than there are, and the last variance is then exactly 0.
     resolvable = found.values[: min(len(found.vectors), scaling.rows - options.center)]
     tiny = len(resolvable) and resolvable[-1] < ONE_PASS_FLOOR * resolvable[0]
-    if tiny and problem.width <= REFINED_WIDTH and not problem.source.sparse:
+    if tiny and _is_refinable(problem):
         found = _refined(job, data.summary, scaling)
     return Solution(found, scaling, data)

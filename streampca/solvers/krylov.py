@@ -5,101 +5,25 @@ from functools import partial
 
 import numpy as np
 
-from ..errors import MemoryLimitError
-from ..execution.budgets import OVERHEAD, Demand, decodings, too_little_memory, with_cache
+from ..execution.budgets import too_little_memory
 from ..kernels import dense
 from ..kernels.eigen import Ritz, Subspace, orthonormal
 from ..kernels.workspace import quiet
 from ..model import Spectrum, wanted
 from ..scaling import Scaling
-from ..sizes import round_up
 from ..summaries.accumulator import Accumulator
 from ..summaries.audit import TOLERANCE
 from ..summaries.product import Product
-from . import job as costs
-from .job import Estimate, Job, Problem, Solution
+from .job import Job, Solution
+from .krylov_sizes import estimate as estimate
+from .krylov_sizes import needs_survey
 
 Array = np.ndarray
 
-EXPECTED_STEPS = 5
 SAMPLE_SHARE = 0.1
 SAMPLE_STEPS = 2
 RANDOM_ROWS = 2  # of the first block, which no sample has shaped
 VALUE_FLOOR = 1e-9  # of λ₁: smaller variances are held to an absolute accuracy
-
-
-def _needs_survey(problem: Problem) -> bool:
-    """The operator must be the same in every step, so its scale and features must be known."""
-    options = problem.options
-    return not options.clip and (options.scale or options.missing == "drop_features")
-
-
-def _estimate(problem: Problem, block: int, capacity: int) -> Estimate:
-    width, source, values = problem.width, problem.source, problem.values
-    one = 8 * width * block
-    held = 8 * width * capacity + 24 * capacity**2 + costs.VECTOR_BYTES * width
-    products = 4 * values * block
-    demand = Demand(
-        seconds=EXPECTED_STEPS * products * (4 if source.sparse else 1) * costs.BLAS_PRODUCT,
-        state=one + 32 * width,
-        scratch=one + 64 * width,
-        per_value=0 if source.dtype == np.float32 and values > 10**8 else 12,
-        per_row=24 * block,
-        shared=held + 2 * one,
-        solve=held + max(4 * one, one + problem.model_bytes + 8 * width * problem.count),
-    )
-    budget = problem.budget(demand, "krylov")
-    budget = (
-        replace(
-            budget,
-            spans=min(
-                budget.spans,
-                budget.lanes * (4 if problem.machine.client or not source.parts else 1),
-            ),
-        )
-        if source.parts
-        else budget
-    )
-    spare = replace(
-        problem.machine,
-        memory=problem.machine.memory - max(0, OVERHEAD + demand.solve - budget.memory),
-    )
-    cached = with_cache(budget, problem.scan, spare)
-    passes = (EXPECTED_STEPS + _needs_survey(problem)) * decodings(problem.scan, budget)
-    step = (
-        products * (12 * costs.FLOAT32_PRODUCT if source.sparse else 1.4 * costs.FLOAT32_PRODUCT)
-        + 0.6 * costs.SWEEP * values
-    )
-    step += width * block * (12 * 3 * block * costs.BLAS_PRODUCT + 30 * costs.SWEEP)
-    # A basis that must be restarted after every step converges about half as fast.
-    steps = (EXPECTED_STEPS + 1) * (2 if capacity < min(width, 3 * block) else 1)
-    seconds = steps * (step + decodings(problem.scan, budget) * source.seconds_per_pass)
-    memory = max(budget.memory, OVERHEAD + demand.solve) + cached.cache_bytes
-    return Estimate("krylov", cached, passes, seconds, memory, (block, capacity))
-
-
-def estimate(problem: Problem) -> Estimate:
-    """The roomiest block and basis that fit without slowing the passes."""
-    count, width = problem.count, problem.width
-    ample, lean = (
-        min(width, round_up(count + extra, 16)) for extra in (min(max(2 * count, 12), 36), 4)
-    )
-    found: list[Estimate] = []
-    for block, blocks in ((ample, 8), (ample, 5), (ample, 3), (lean, 3), (lean, 2)):
-        try:
-            found.append(_estimate(problem, block, min(width, block * blocks)))
-        except MemoryLimitError:
-            if blocks == 2 and not found:
-                raise
-    return min(
-        found,
-        key=lambda each: (
-            each.passes,
-            -each.budget.lanes * each.budget.threads,
-            each.sizes[1] < 5 * ample,
-            -each.budget.lanes,
-        ),
-    )
 
 
 @dataclass(eq=False)
@@ -118,7 +42,7 @@ class _Operator:
 
     def __init__(self, job: Job) -> None:
         self.job, problem = job, job.problem
-        self.scaling: Scaling | None = job.survey() if _needs_survey(problem) else None
+        self.scaling: Scaling | None = job.survey() if needs_survey(problem) else None
         known = job.unclipped or self.scaling
         factor = problem.features.factor
         self.multiplier = (

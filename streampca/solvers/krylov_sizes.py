@@ -1,0 +1,89 @@
+"""The Krylov solver's block and basis sizes, and what they cost."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..errors import MemoryLimitError
+from ..execution.budgets import OVERHEAD, Demand, decodings, with_cache
+from ..kernels.workspace import has_wide_vectors
+from ..sizes import round_up
+from . import job as costs
+from .job import Estimate, Problem
+
+EXPECTED_STEPS = 5
+
+
+def needs_survey(problem: Problem) -> bool:
+    """The operator must be the same in every step, so its scale and features must be known."""
+    options = problem.options
+    return not options.clip and (options.scale or options.missing == "drop_features")
+
+
+def _demand(problem: Problem, block: int, capacity: int) -> Demand:
+    width, source = problem.width, problem.source
+    one = 8 * width * block
+    held = 8 * width * capacity + 24 * capacity**2 + costs.VECTOR_BYTES * width
+    flops = EXPECTED_STEPS * 4 * problem.values * block * (4 if source.sparse else 1)
+    # Our tiles read float32 rows where they lie; BLAS needs a centred copy.
+    in_place = source.dtype == np.float32 and problem.values > 10**8 and has_wide_vectors()
+    return Demand(
+        seconds=flops * costs.BLAS_PRODUCT,
+        state=one + 32 * width,
+        scratch=(one // 2 if in_place else 2 * one) + 64 * width,
+        per_value=0 if in_place else 12,
+        per_row=24 * block,
+        shared=held + 2 * one,
+        solve=held + max(4 * one, one + problem.model_bytes + 8 * width * problem.count),
+    )
+
+
+def _seconds(problem: Problem, block: int, capacity: int, decodes: float) -> float:
+    source, width = problem.source, problem.width
+    products = 4 * problem.values * block * costs.FLOAT32_PRODUCT * (12 if source.sparse else 1.4)
+    orthogonalising = width * block * (36 * block * costs.BLAS_PRODUCT + 30 * costs.SWEEP)
+    step = decodes * source.seconds_per_pass + products + 0.6 * costs.SWEEP * problem.values
+    # A basis that must be restarted after every step converges about half as fast.
+    steps = (EXPECTED_STEPS + 1) * (2 if capacity < min(width, 3 * block) else 1)
+    return steps * (step + orthogonalising)
+
+
+def _estimate(problem: Problem, block: int, capacity: int) -> Estimate:
+    machine, demand = problem.machine, _demand(problem, block, capacity)
+    budget = problem.budget(demand, "krylov")
+    if problem.source.parts and not machine.client:  # each span's result is a whole block
+        budget = replace(budget, spans=budget.lanes)
+    memory = max(budget.memory, OVERHEAD + demand.solve)
+    spare = replace(machine, memory=machine.memory - (memory - budget.memory))
+    budget, decodes = with_cache(budget, problem.scan, spare), decodings(problem.scan, budget)
+    passes = (EXPECTED_STEPS + needs_survey(problem)) * decodes
+    seconds = _seconds(problem, block, capacity, decodes)
+    return Estimate(
+        "krylov", budget, passes, seconds, memory + budget.cache_bytes, (block, capacity)
+    )
+
+
+def estimate(problem: Problem) -> Estimate:
+    """The roomiest block and basis that fit without slowing the passes."""
+    count, width = problem.count, problem.width
+    ample = min(width, round_up(count + min(max(2 * count, 12), 36), 16))
+    lean = min(width, round_up(count + 4, 16))
+    found: list[Estimate] = []
+    for block, blocks in ((ample, 8), (ample, 4), (ample, 3), (lean, 3), (lean, 2)):
+        try:
+            found.append(_estimate(problem, block, min(width, block * blocks)))
+        except MemoryLimitError:
+            if blocks == 2 and not found:
+                raise
+
+    def slowness(each: Estimate) -> tuple[float, ...]:
+        budget, cramped = each.budget, each.sizes[1] < min(width, 4 * ample)
+        return (
+            each.passes,
+            -budget.lanes * budget.threads,
+            cramped,
+            -budget.lanes,
+            -budget.limits.block_rows,
+        )
+
+    return min(found, key=slowness)

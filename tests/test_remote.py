@@ -4,6 +4,7 @@ import collections
 import itertools
 import logging
 import shutil
+import threading
 import traceback
 
 import h5py
@@ -142,6 +143,20 @@ def test_a_failure_is_never_an_absence(http, few_attempts, name, failing, fault)
     http.fault = lambda request, name: fault if name == failing else None
     with pytest.raises(streampca.ReadError, match=f"{failing} could not be fetched"):
         streampca.fit(f"{http.url}/{name}", 4, unwritten="fill")
+
+
+def test_a_request_that_stalls_is_made_again(http, monkeypatch):
+    monkeypatch.setattr(remote, "SILENCE_SECONDS", 0.5)
+    chunk, over = ("GET", "v2.zarr/1.0"), threading.Event()
+
+    def stall_once(request, name):
+        if name == chunk[1] and http.requests.count(chunk) == 1:
+            over.wait(60)
+
+    http.fault = stall_once
+    assert_accurate(streampca.fit(f"{http.url}/v2.zarr", 4), DATA)
+    over.set()
+    assert http.requests.count(chunk) > 1
 
 
 def test_a_refusal_is_not_tried_again(http):

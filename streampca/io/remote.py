@@ -21,6 +21,8 @@ T = TypeVar("T")
 REQUESTS_IN_FLIGHT = 32
 REQUEST_BYTES = 4 * 2**20
 ATTEMPTS = 7
+PATIENCE_SECONDS = 90  # after which no attempt is begun
+SILENCE_SECONDS = 30  # after which an HTTP request counts as failed
 
 
 def is_url(text: str) -> bool:
@@ -93,6 +95,13 @@ class RemoteLocation(Location):
 
     def _settings(self) -> dict[str, Any]:
         settings = {"use_listings_cache": False, **self.options}
+        if self.is_http:
+            from aiohttp import ClientTimeout
+
+            # By default a stalled request waits five minutes, and a slow one gets no longer.
+            timeout = ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
+            given = settings.get("client_kwargs") or {}
+            return {**settings, "client_kwargs": {"timeout": timeout, **given}}
         if self.url.startswith(("s3://", "s3a://")):
             # By default s3fs opens ten connections, and asks each chunk's size before reading it.
             config = {"max_pool_connections": 4 * REQUESTS_IN_FLIGHT}
@@ -109,7 +118,8 @@ class RemoteLocation(Location):
             system, path = url_to_fs(self.url, **self._settings())
             return tenacity.Retrying(
                 retry=tenacity.retry_if_exception(_may_pass),
-                stop=tenacity.stop_after_attempt(ATTEMPTS) | tenacity.stop_after_delay(30),
+                stop=tenacity.stop_after_attempt(ATTEMPTS)
+                | tenacity.stop_after_delay(PATIENCE_SECONDS),
                 wait=tenacity.wait_random_exponential(0.05),
                 reraise=True,
             )(call, system, path)

@@ -48,7 +48,7 @@ def _resident_after_imports():
     import dask.threaded  # noqa: F401
     import scipy.sparse
 
-    values = np.random.default_rng(0).random((150_000, 256), np.float32)
+    values = np.random.default_rng(0).random((400_000, 256), np.float32)
     streampca.fit(values, 2)
     streampca.fit(
         scipy.sparse.random_array((200_000, 500), density=0.05, format="csr", dtype="f4"), 2

@@ -17,6 +17,7 @@ Array = np.ndarray
 Csr: TypeAlias = Any  # scipy.sparse.csr_array, which costs 0.1 s to import
 
 SLAB_ENTRIES = 300_000
+CACHED_BYTES = 700_000
 PAIR_COST = 65  # of one scattered multiply-add
 
 
@@ -164,6 +165,13 @@ def add_scatter(out: Array, centred: Centred, space: Workspace) -> None:
     space.share(work, int(scatter_cost(block) / THREAD_WORK))
 
 
+def _cached_rows(matrix: Array, block: Csr) -> int:
+    """How many of a dense factor's rows to work on at a time: what fits in cache, unless so few
+    would leave the block's other axis with hardly an entry each."""
+    worthwhile = 8 * block.shape[0] * block.shape[1] // max(1, block.nnz)
+    return max(1, CACHED_BYTES // matrix[0].nbytes, worthwhile)
+
+
 def times(block: Csr, basis: Array, space: Workspace) -> Array:
     """block @ basis in float64."""
     if not space.compiled:
@@ -171,7 +179,7 @@ def times(block: Csr, basis: Array, space: Workspace) -> Array:
     from . import sparse_loops
 
     out = np.zeros((block.shape[0], basis.shape[1]))
-    sparse_loops.add_scores(out, *_entries(block), basis)
+    sparse_loops.add_scores(out, *_entries(block), basis, _cached_rows(basis, block))
     return out
 
 
@@ -183,6 +191,8 @@ def add_product(out: Array, centred: Centred, basis: Array, space: Workspace) ->
     if space.compiled:
         from . import sparse_loops
 
-        sparse_loops.add_loadings(out, *_entries(centred.values), scores)
+        sparse_loops.add_loadings(
+            out, *_entries(centred.values), scores, _cached_rows(scores, centred.values)
+        )
     else:
         out += centred.values.T @ scores

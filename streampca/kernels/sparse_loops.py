@@ -57,34 +57,48 @@ def subtract_outer(out: Array, vector: Array, member: int, members: int) -> None
             target[j] -= value * others[j]
 
 
-@kernel
-def add_scores(out: Array, indptr: Array, indices: Array, data: Array, basis: Array) -> None:
-    """out += X @ basis."""
-    for row in range(len(out)):
-        target = out[row]
-        at, stop = np.intp(indptr[row]), np.intp(indptr[row + 1])
-        while at + 4 <= stop:
-            a, b = basis[indices[at]], basis[indices[at + 1]]
-            c, e = basis[indices[at + 2]], basis[indices[at + 3]]
-            va, vb, vc, ve = data[at], data[at + 1], data[at + 2], data[at + 3]
-            for j in range(len(target)):
-                target[j] += (va * a[j] + vb * b[j]) + (vc * c[j] + ve * e[j])
-            at += 4
-        for rest in range(at, stop):
-            source, value = basis[indices[rest]], data[rest]
-            for j in range(len(target)):
-                target[j] += value * source[j]
+@njit(inline="always")
+def _add_rows(target: Array, rows: Array, factors: Array, at: int, stop: int, dense: Array) -> None:
+    """target += the sum over at:stop of factors[e] * dense[rows[e]]."""
+    while at + 4 <= stop:
+        a, b, c, e = dense[rows[at]], dense[rows[at + 1]], dense[rows[at + 2]], dense[rows[at + 3]]
+        va, vb, vc, ve = factors[at], factors[at + 1], factors[at + 2], factors[at + 3]
+        for j in range(len(target)):
+            target[j] += (va * a[j] + vb * b[j]) + (vc * c[j] + ve * e[j])
+        at += 4
+    for rest in range(at, stop):
+        source, value = dense[rows[rest]], factors[rest]
+        for j in range(len(target)):
+            target[j] += value * source[j]
 
 
 @kernel
-def add_loadings(out: Array, indptr: Array, indices: Array, data: Array, scores: Array) -> None:
-    """out += X.T @ scores."""
-    for row in range(len(scores)):
-        source = scores[row]
-        for at in range(indptr[row], indptr[row + 1]):
-            target, value = out[indices[at]], data[at]
-            for j in range(len(target)):
-                target[j] += value * source[j]
+def add_scores(
+    out: Array, indptr: Array, indices: Array, data: Array, basis: Array, strip: int
+) -> None:
+    """out += X @ basis, by strips of columns whose part of the basis stays in cache."""
+    reached = indptr[:-1].astype(np.intp)
+    for last in range(strip, len(basis) + strip, strip):
+        for row in range(len(out)):
+            start = stop = reached[row]
+            end = np.intp(indptr[row + 1])
+            while stop < end and indices[stop] < last:
+                stop += 1
+            _add_rows(out[row], indices, data, start, stop, basis)
+            reached[row] = stop
+
+
+@kernel
+def add_loadings(
+    out: Array, indptr: Array, indices: Array, data: Array, scores: Array, slab: int
+) -> None:
+    """out += X.T @ scores, by slabs of rows whose scores stay in cache."""
+    for top in range(0, len(scores), slab):
+        starts, rows, places = _by_column(indptr[top : top + slab + 1], indices, len(out))
+        values, part = data[places], scores[top : top + slab]
+        for column in range(len(out)):
+            start, stop = np.intp(starts[column]), np.intp(starts[column + 1])
+            _add_rows(out[column], rows, values, start, stop, part)
 
 
 @kernel

@@ -4,12 +4,13 @@ BIN = $(VENV)/bin
 
 .PHONY: test demo bench
 
+# One BLAS thread for each of the two test processes, or they spin against each other.
 test: $(VENV)/has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 demo: $(VENV)/has-core
 	$(BIN)/python examples/demo.py

@@ -37,6 +37,7 @@ def row(name, folder, repeats, alone):
     workload = WORKLOADS[name]
     path = data.path_of(workload, folder)
     data.reference(workload, path)
+    data.load_page_cache(path)
     ours = in_fresh_process(name, path, "streampca", repeats, "inf")
     if ours is None or alone:
         return f"{name}: {ours}"

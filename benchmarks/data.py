@@ -133,6 +133,17 @@ def path_of(workload, folder):
     return path
 
 
+def files_in(path):
+    return [name for name in (path, *path.rglob("*")) if name.is_file()]
+
+
+def load_page_cache(path):
+    for file in files_in(path):
+        with open(file, "rb", buffering=0) as opened:
+            while opened.read(2**22):
+                pass
+
+
 def open_array(workload, path):
     """The data as its own library opens it."""
     kind = workload.storage.split()[0]

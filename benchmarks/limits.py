@@ -5,6 +5,7 @@ Each fit runs in a fresh process. "added" is its peak resident memory less that 
 
 import argparse
 import ctypes
+import gc
 import multiprocessing
 import shutil
 import socket
@@ -54,6 +55,7 @@ def _resident_after_imports():
         scipy.sparse.random_array((200_000, 500), density=0.05, format="csr", dtype="f4"), 2
     )
     del values
+    gc.collect()
     ctypes.CDLL("libc.so.6").malloc_trim(0)  # so that freed memory hides nothing
     Path("/proc/self/clear_refs").write_text("5")
     return psutil.Process().memory_info().rss
@@ -81,13 +83,14 @@ def memory(folder):
         ("wide", NAMED["wide"], "512MB"),
         ("all 30,000 genes", GENES, "1GB"),
     ]:
-        line, _ = fresh(_fit, data.path_of(workload, folder), workload.k, memory=ceiling)
+        data.load_page_cache(path := data.path_of(workload, folder))
+        line, _ = fresh(_fit, path, workload.k, memory=ceiling)
         print(f"{name}, memory={ceiling}: {line}", flush=True)
 
 
 def _planted_store(path, shape, chunks):
     """Twenty known directions, and a block of noise that repeats. Returns the variances that the
-    drawn scores have, which noise raises a little."""
+    drawn scores and the noise add up to."""
     size, free = 4 * shape[0] * shape[1], shutil.disk_usage(path.parent).free
     if free < 1.2 * size:
         raise SystemExit(f"this needs {1.2 * size / 1e9:.0f} GB of disk; {free / 1e9:.0f} are free")
@@ -102,7 +105,8 @@ def _planted_store(path, shape, chunks):
         for left in range(0, shape[1], chunks[1]):
             columns = slice(left, left + chunks[1])
             store[top : top + chunks[0], columns] = scores @ directions[:, columns] + noise
-    return np.linalg.eigvalsh(products - np.outer(sums, sums) / shape[0])[::-1] / (shape[0] - 1)
+    scatter = products - np.outer(sums, sums) / shape[0]
+    return np.linalg.eigvalsh(scatter)[::-1] / (shape[0] - 1) + noise.var(dtype=float)
 
 
 def _fit_planted(folder, shape, chunks, ceiling):

@@ -22,7 +22,7 @@ def peak_memory():
 
 def evict(path):
     os.sync()
-    for file in (name for name in (path, *path.rglob("*")) if name.is_file()):
+    for file in data.files_in(path):
         with open(file, "rb") as opened:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

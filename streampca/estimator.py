@@ -107,16 +107,10 @@ class StreamingPCA(Attributes):
 
     def _steps_for(self, source: Source) -> Steps:
         model, mask = self._model, self._model.feature_mask
-        columns = self._seen.features.columns_in(
-            source, None if mask.all() else np.flatnonzero(mask)
-        )
         fill = model.mean[mask] if self.options.missing == "mean" else None
-        return Steps(
-            self.options.preprocess,
-            columns,
-            fill,
-            None if model.bounds is None else model.bounds[:, mask],
-        )
+        bounds = None if model.bounds is None else model.bounds[:, mask]
+        columns = self._seen.features.used_in(source, mask)
+        return Steps(self.options.preprocess, columns, fill, bounds)
 
     def _scores(
         self, data: Source | Batches, run: RunOptions, output: Output | None, labeled: bool

@@ -98,10 +98,6 @@ def _chosen(choice: Any, source: Source, labels: Labels) -> Array:
         if labels.names is None:
             raise OptionError(f"features gives names, but {source.name} does not name its features")
         chosen = positions(labels.names, as_text(values).ravel(), source.name)
-    elif values.size == source.shape[1] > 2 and np.isin(values, (0, 1)).all():
-        raise OptionError(
-            "features holds only 0 and 1, which would be indices; for a mask, use .astype(bool)"
-        )
     else:
         chosen = np.asarray(selection(values, [labels], "features"))
     if not len(chosen):
@@ -174,6 +170,10 @@ class Features:
                 f"the features of the model and of {source.name} differ: they have {difference}"
             )
         return needed
+
+    def used_in(self, source: Source, mask: Array) -> Array | None:
+        """Where the features of a mask over all of them are in other data."""
+        return self.columns_in(source, None if mask.all() else np.flatnonzero(mask))
 
     def difference(self, other: "Features") -> str | None:
         if difference := self.labels.difference(other.labels):

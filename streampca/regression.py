@@ -86,8 +86,7 @@ class Regression:
         )
 
         def steps_for(source: Source) -> Steps:
-            columns = features.columns_in(source, None if mask.all() else np.flatnonzero(mask))
-            return Steps(self._options.preprocess, columns)
+            return Steps(self._options.preprocess, features.used_in(source, mask))
 
         opened = open_data(
             data, Request(reading, features.labels, column_allowed=features.total == 1)

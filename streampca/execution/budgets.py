@@ -75,7 +75,7 @@ class _Sizing:
         if self.source.sparse:
             rows = SPARSE_BLOCK_ENTRIES // self.row_values
         else:
-            rows = BLOCK_BYTES // (self.row_values * (4 if self.compiled else 8))
+            rows = BLOCK_BYTES // (self.row_values * (2 if self.compiled else 8))
         rows = min(rows, 2 * BLOCK_BYTES // max(1, self.demand.per_row), 2**15)
         return max(1, min(self.rows, max(rows, self.demand.rows)))
 
@@ -93,9 +93,13 @@ class _Sizing:
             chunk_values = self.source.band_rows * self.row_values
             together = min(16, 4 * MB // chunk_values) if self.source.stored_rows else 1
             return max(1, self.source.extent[1] // max(1, together))
-        # Several spans a lane even out their speeds, where a span's result is cheap.
-        cheap = self.demand.state < LARGE_STATE and self.seconds > 0.2 * lanes
-        return lanes * (4 if self.machine.client or (lanes > 1 and cheap) else 1)
+        if self.machine.client:
+            return 4 * lanes
+        # Several spans a lane even out their speeds, but each costs a start and a merge.
+        affordable = int(self.seconds / lanes / (0.5 + 10 * MERGE_SECONDS * self.demand.state))
+        return lanes * (
+            max(1, min(4, affordable)) if lanes > 1 and self.demand.state < LARGE_STATE else 1
+        )
 
     def _block_bytes(self, rows: int) -> float:
         source, demand = self.source, self.demand

@@ -296,7 +296,11 @@ def all_finite(block: Array) -> bool:
         flat = block.ravel("K")
         if math.isfinite(np.vdot(flat, flat)):  # one read and no temporary; overflow falls through
             return True
-    if block.dtype == np.float16:  # NumPy tests these one at a time
+    elif block.dtype in (np.float32, np.float64) and block.strides[0] == block.itemsize:
+        with quiet():
+            if np.isfinite(np.vecdot(block.T, block.T)).all():
+                return True
+    elif block.dtype == np.float16:  # NumPy tests these one at a time
         return bool((block.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7C00)
     return bool(np.isfinite(block).all())
 

@@ -16,7 +16,7 @@ from .workspace import Workspace
 Array = np.ndarray
 Csr: TypeAlias = Any  # scipy.sparse.csr_array, which costs 0.1 s to import
 
-SLAB_ENTRIES = 300_000
+SLAB_ENTRIES = 360_000
 CACHED_BYTES = 700_000
 PAIR_COST = 65  # of one scattered multiply-add
 

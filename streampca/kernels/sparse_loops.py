@@ -7,6 +7,8 @@ is proved to be in range. Indices arrive unsigned, which spares a test for negat
 import numpy as np
 from numba import njit
 
+from .vectors import prefetch
+
 Array = np.ndarray
 
 kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})
@@ -43,7 +45,17 @@ def add_pairs(
         starts, rows, places = _by_column(bounds, indices, len(out))
         for column in range(member, len(out), members):
             target = out[column]
+            coming, end = (column + members) * (len(out) + 1), (column + members + 1) * len(out)
             for slot in range(starts[column], starts[column + 1]):
+                # Neither the next row of `out` nor the next rows of X are met in order.
+                if coming < end:
+                    prefetch(out, coming)
+                    prefetch(out, coming + 8)
+                    coming += 16
+                ahead = np.intp(places[min(slot + 3, len(places) - 1)])
+                for line in range(0, 96, 16):
+                    prefetch(indices, ahead + line)
+                    prefetch(data, ahead + line)
                 value = np.float64(data[places[slot]])
                 for at in range(np.uint64(places[slot]), np.uint64(bounds[rows[slot] + 1])):
                     target[indices[at]] += value * data[at]

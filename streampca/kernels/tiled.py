@@ -59,6 +59,9 @@ def _add_tile(
     at = (row * out.shape[1] + column if inside else 0, target.shape[1])
     if not inside:
         edge.fill(0.0)
+    for i in range(TILE_ROWS):  # so that they are in cache by the time the sums are ready
+        for j in range(0, width, PANEL_BYTES // 8):
+            prefetch(target, at[0] + i * at[1] + j)
     if panels == 1:
         add_tile_1(target, at, left, left_at, right, right_at, depth)
     elif panels == 2:

@@ -57,10 +57,11 @@ class Workspace:
 
     def buffer(self, name: str, shape: Sequence[int], dtype: Any = np.float64) -> np.ndarray:
         """An array with arbitrary contents, valid until `name` is asked for again."""
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        if name not in self._buffers or len(self._buffers[name]) < size:
+        try:
+            return np.ndarray(shape, dtype, self._buffers[name])
+        except (KeyError, TypeError):  # there is none yet, or it is too small
             self._buffers.pop(name, None)
-            self._buffers[name] = aligned([size], np.uint8)
+        self._buffers[name] = aligned([math.prod(shape) * np.dtype(dtype).itemsize], np.uint8)
         return np.ndarray(shape, dtype, self._buffers[name])
 
     def share(self, work: Callable[["Workspace", int, int], T], most: int) -> list[T]:

@@ -17,7 +17,7 @@ from ..options import ModelOptions
 from ..scaling import Scaling
 from ..summaries.accumulator import Accumulator
 from ..summaries.audit import TOLERANCE, Trial
-from ..summaries.covariance import Covariance, RotatedCovariance, batch_rows
+from ..summaries.covariance import PENDING_ROWS, Covariance, RotatedCovariance, batch_rows
 from . import job as costs
 from .job import GUESSED_COMPONENTS, Estimate, Job, Problem, Solution, eigen_bytes, eigen_seconds
 
@@ -29,12 +29,9 @@ REFINED_WIDTH = 4096
 
 
 def scratch_bytes(width: int, threads: int = 1) -> int:
-    """The collected rows and their centred copy, the packed slabs, and the strips of a product."""
-    return (
-        8
-        * width
-        * (2 * batch_rows(width) + (1 + threads) * dense.SLAB_ROWS + min(width, dense.BLAS_STRIP))
-    )
+    """Collected rows and their centred copy, packed slabs, groups' means, and a product's strip."""
+    rows = 2 * batch_rows(width) + threads * dense.SLAB_ROWS + 2 * PENDING_ROWS
+    return 8 * width * (rows + min(width, dense.BLAS_STRIP))
 
 
 def solve_bytes(width: int, count: int, model_bytes: int) -> int:

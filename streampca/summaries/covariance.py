@@ -14,7 +14,7 @@ from .moments import Variances, unset
 
 Array = np.ndarray
 
-PENDING_ROWS = 128
+PENDING_ROWS = 384
 
 
 def batch_rows(width: int) -> int:

@@ -56,13 +56,14 @@ def open_file(location: Location) -> Iterator[h5py.File]:
 
 def _local_file(file: h5py.File) -> LocalLocation | None:
     """The path of an open file, if it still leads to that file."""
-    if file.driver not in ("sec2", "windows") or not os.path.isfile(file.filename):
+    name = file.filename
+    if file.driver not in ("sec2", "windows") or not os.path.isfile(name):
         return None
-    if not os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(file.filename)):
+    if not os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(name)):
         return None
     if file.id.get_intent() & h5py.h5f.ACC_RDWR:
         file.flush()  # this process has it open for writing, and may hold data back
-    return LocalLocation(os.path.abspath(file.filename))
+    return LocalLocation(os.path.abspath(name))
 
 
 def _can_reopen(dataset: h5py.Dataset) -> bool:
@@ -90,22 +91,35 @@ class Hdf5Node(Node):
         self.item, self.file, self.path, self.remote = item, file, path, remote
         if isinstance(item, h5py.Dataset):
             self.shape, self.dtype = item.shape or (), item.dtype
+        # Each convention asks the same questions, and a glob may have thousands of files.
+        self._children: dict[str, Node | None] = {}
+
+    @cached_property
+    def _attr_names(self) -> set[str]:
+        return set(self.item.attrs) if h5py.h5a.get_num_attrs(self.item.id) else set()
+
+    @cached_property
+    def _keys(self) -> dict[str, None]:
+        return dict.fromkeys(self.item if self.shape is None else ())
 
     def attr(self, name: str) -> Any:
         try:
-            value = self.item.attrs.get(name)
+            value = self.item.attrs[name] if name in self._attr_names else None
         except (OSError, TypeError):  # PyTables writes types that h5py cannot read
             return None
         return None if isinstance(value, h5py.Empty) else value
 
     def keys(self) -> list[str]:
-        return list(self.item) if isinstance(self.item, h5py.Group) else []
+        return list(self._keys)
 
     def child(self, key: str) -> Node | None:
-        item = self.item.get(key) if isinstance(self.item, h5py.Group) else None
-        if not isinstance(item, h5py.Group | h5py.Dataset):
-            return None
-        return Hdf5Node(item, self.file, self.below(key), self.remote)
+        if key in self._keys and key not in self._children:
+            item = self.item.get(key)
+            usable = isinstance(item, h5py.Group | h5py.Dataset)
+            self._children[key] = (
+                Hdf5Node(item, self.file, self.below(key), self.remote) if usable else None
+            )
+        return self._children.get(key)
 
     def dead_link(self, path: str) -> str | None:
         """What the link at `path` points to, given that nothing is there."""
@@ -116,7 +130,7 @@ class Hdf5Node(Node):
 
     @property
     def dims(self) -> tuple[str, ...] | None:
-        if "DIMENSION_LIST" not in self.item.attrs or not all(map(len, self.item.dims)):
+        if "DIMENSION_LIST" not in self._attr_names or not all(map(len, self.item.dims)):
             return None
         return tuple(dim[0].name.rpartition("/")[2] for dim in self.item.dims)
 

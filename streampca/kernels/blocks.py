@@ -79,7 +79,7 @@ class Block:
                 "set `missing`"
             )
 
-    def gaps(self) -> Array:
+    def gaps(self) -> Any:
         """Where a dense block is NaN. Infinity is an error under every policy."""
         self.refuse_infinity()
         return np.isnan(self.data)

@@ -64,7 +64,7 @@ class LowRank(Variances):
         if rows <= min(self.size, width):
             return
         # A Gram matrix squares the condition number, which only a truncating sketch can afford.
-        kept = np.linalg.qr(self.factor, "r") if rows > width else self.factor
+        kept: Array = np.asarray(np.linalg.qr(self.factor, "r")) if rows > width else self.factor
         if len(kept) > self.size:
             values, vectors = np.linalg.eigh(kept @ kept.T)
             self.dropped += max(0.0, float(values[-self.size - 1]))

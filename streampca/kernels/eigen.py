@@ -149,6 +149,21 @@ def _iterate(matrix: Array, count: int) -> tuple[Array, Array] | None:
     return None
 
 
+def _lapack_subset(matrix: Array, count: int) -> tuple[Array, Array]:
+    from scipy.linalg import eigh
+
+    size, diagonal = len(matrix), np.diag(matrix).copy()
+    options = {"overwrite_a": True, "check_finite": False}
+    values, vectors = eigh(matrix.T, subset_by_index=(size - count, size - 1), **options)
+    if len(values) < count:
+        # LAPACK may return fewer, with no error, if the range ends among equal eigenvalues.
+        # It has overwritten only the diagonal and one triangle.
+        del vectors
+        np.fill_diagonal(matrix, diagonal)
+        values, vectors = eigh(matrix.T, lower=False, **options)
+    return values[-count:], vectors[:, -count:]
+
+
 def uses_full_decomposition(size: int, count: int) -> bool:
     return size <= SMALL_MATRIX or count > size // 6
 
@@ -162,12 +177,7 @@ def leading_eigenpairs(matrix: Array, count: int) -> tuple[Array, Array]:
     elif count <= size // 12 and (found := _iterate(matrix, count)):
         return found
     else:
-        from scipy.linalg import eigh
-
-        wanted = (size - count, size - 1)
-        values, vectors = eigh(
-            matrix.T, overwrite_a=True, check_finite=False, subset_by_index=wanted
-        )
+        values, vectors = _lapack_subset(matrix, count)
     return values[::-1], vectors.T[::-1]
 
 

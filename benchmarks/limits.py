@@ -16,12 +16,14 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
 import zarr
 
 import streampca
+from streampca.execution import budgets
 
 from . import data
 from .measure import peak_memory
@@ -46,18 +48,19 @@ def median_seconds(function, *arguments, **options):
 
 
 def _resident_after_imports():
-    import dask.threaded  # noqa: F401
+    """Load all that a large job loads, on data too small to leave freed memory behind."""
+    import h5py  # noqa: F401
+    import imagecodecs
     import scipy.sparse
 
-    values = np.random.default_rng(0).random((400_000, 256), np.float32)
-    streampca.fit(values, 2)
-    streampca.fit(
-        scipy.sparse.random_array((200_000, 500), density=0.05, format="csr", dtype="f4"), 2
-    )
-    del values
+    assert imagecodecs.zstd_decode and imagecodecs.deflate_decode
+    values = np.random.default_rng(0).random((3000, 32), np.float32)
+    with mock.patch.multiple(budgets, COMPILED_WORK=0, PARALLEL_WORK=0, MERGE_SECONDS=0):
+        streampca.fit(values, 2)
+        streampca.fit(scipy.sparse.csr_array(values * (values < 0.05)), 2)
     gc.collect()
-    ctypes.CDLL("libc.so.6").malloc_trim(0)  # so that freed memory hides nothing
-    Path("/proc/self/clear_refs").write_text("5")
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
     return psutil.Process().memory_info().rss
 
 
@@ -78,7 +81,6 @@ def memory(folder):
         ("tall / 10", replace(TALL, rows=TALL.rows // 10), None),
         ("tall", TALL, None),
         ("tall", TALL, "128MB"),
-        ("tall", TALL, "64MB"),
         *((name, NAMED[name], None) for name in ("gzip", "embeddings", "cells")),
         ("wide", NAMED["wide"], "512MB"),
         ("all 30,000 genes", GENES, "1GB"),
@@ -142,6 +144,7 @@ def million_calls(folder):
 
 def solvers(folder):
     """The automatic choice beside each solver that it may pick, on 200 MB in Zarr."""
+    _resident_after_imports()
     print("| n | d | k | automatic | covariance | gram | krylov | automatic ÷ best |")
     for width in (256, 2048, 4096, 6000, 12_000, 30_000, 100_000):
         rows = 50_000_000 // width
@@ -173,7 +176,9 @@ def latency(folder):
     for delay in (0, 0.03):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        with subprocess.Popen([sys.executable, server, folder, str(port), str(delay)]) as process:
+        with subprocess.Popen(
+            [sys.executable, server, folder, str(port), str(delay)], stdout=subprocess.DEVNULL
+        ) as process:
             try:
                 seconds = median_seconds(streampca.fit, f"http://127.0.0.1:{port}/{path.name}", 20)
             finally:

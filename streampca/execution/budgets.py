@@ -4,20 +4,23 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ..errors import MemoryLimitError
 from ..io.lazy import LazySource
 from ..io.parts import Limits
+from ..kernels.workspace import Workspace
 from ..sizes import MB, ceil_div, format_size
 from .machine import Machine
 from .scans import RowScan
 from .tasks import Budget
 
-OVERHEAD = 10 * MB  # threads, Dask's bookkeeping and the allocator's slack
-LANE_OVERHEAD = 4 * MB
+OVERHEAD = 8 * MB  # threads, Dask's bookkeeping and the allocator's slack
+LANE_OVERHEAD = 2 * MB
 BLOCK_BYTES = 2**22
 REMOTE_BAND_BYTES = 2**25
-SPARSE_BLOCK_ENTRIES = 2**20
-SPARSE_ENTRY_BYTES = 24  # in the copies that centring and the products make
+SPARSE_BLOCK_ENTRIES = 700_000
+SPARSE_ENTRY_BYTES = 20  # in the copies that centring and the products make
 # The work, in seconds of one core, from which loading numba, or Dask and threads, is worth it.
 COMPILED_WORK = 0.4
 PARALLEL_WORK = 0.05
@@ -38,6 +41,7 @@ class Demand:
     solve: int = 0  # the peak after the pass, in the client
     rows: int = 256  # in a block, for its products to be efficient
     single_lane: bool = False
+    tiled: bool = False  # whether `per_value` is spared where our tiles do the products
 
 
 def too_little_memory(what: str, needed: float, ceiling: int, remedy: str = "") -> MemoryLimitError:
@@ -70,6 +74,8 @@ class _Sizing:
         )
         self.seconds = demand.seconds + source.seconds_per_pass
         self.compiled = self.seconds > COMPILED_WORK
+        # A cluster's workers may have other processors than this one.
+        self.tiled = Workspace(compiled=self.compiled and not machine.client).tiled
 
     def block_rows(self) -> int:
         if self.source.sparse:
@@ -106,9 +112,14 @@ class _Sizing:
         if source.sparse:
             per_value: float = SPARSE_ENTRY_BYTES
         else:
-            gaps = (2 + source.dtype.itemsize) * (source.dtype.kind == "f")  # two masks and a copy
-            copies = (source.chosen is not None) + 2 * (self.scan.targets is not None)
-            per_value = demand.per_value + gaps + 8 * copies
+            gaps = (1 + source.dtype.itemsize) * (source.dtype.kind == "f")  # a mask and a copy
+            per_value = demand.per_value + gaps
+            if demand.tiled and self.tiled:
+                # Tiles read native floats in place, and other blocks through one such copy.
+                native = source.dtype in (np.float32, np.float64)
+                per_value = gaps + (0 if native else max(4, 2 * source.dtype.itemsize))
+            per_value += source.dtype.itemsize * (source.chosen is not None)
+            per_value += 16 * (self.scan.targets is not None)
         per_value += self.scan.steps.bytes_per_value
         return rows * (self.row_values * per_value + demand.per_row + 48)
 

@@ -16,7 +16,7 @@ from .workspace import CACHE_LINE, Workspace, aligned, quiet
 Array = np.ndarray
 
 SLAB_ROWS = 256  # terms summed in the products' precision before float64 takes over
-BLAS_STRIP = 1024
+BLAS_STRIP = 512
 NARROW_WIDTH = 32
 THREAD_WORK = 2e7  # multiplications that repay starting a thread
 

@@ -29,8 +29,8 @@ REFINED_WIDTH = 4096
 
 
 def scratch_bytes(width: int, threads: int = 1) -> int:
-    """Collected rows and their centred copy, packed slabs, groups' means, and a product's strip."""
-    rows = 2 * batch_rows(width) + threads * dense.SLAB_ROWS + 2 * PENDING_ROWS
+    """Collected rows, packed slabs, groups' means, and a product's strip."""
+    rows = batch_rows(width) + threads * dense.SLAB_ROWS + 2 * PENDING_ROWS
     return 8 * width * (rows + min(width, dense.BLAS_STRIP))
 
 
@@ -45,9 +45,10 @@ def estimate(problem: Problem) -> Estimate:
     demand = Demand(
         seconds=work * costs.BLAS_PRODUCT + 2 * costs.SWEEP * problem.values,
         state=8 * width**2,
-        scratch=scratch_bytes(width) + 16 * DENSE_PIECE * source.sparse,
+        scratch=scratch_bytes(width) + 4 * DENSE_PIECE * source.sparse,
         solve=solve_bytes(width, planned, problem.model_bytes),
         rows=1024 if width > 1024 else 256,
+        tiled=True,
     )
     budget = problem.budget(demand, "covariance")
     passes = decodings(problem.scan, budget)

@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from ..errors import MemoryLimitError
 from ..execution.budgets import OVERHEAD, Demand, decodings, with_cache
+from ..execution.tasks import Budget
 from ..kernels.workspace import has_wide_vectors
 from ..sizes import round_up
 from . import job as costs
@@ -25,27 +24,29 @@ def _demand(problem: Problem, block: int, capacity: int) -> Demand:
     one = 8 * width * block
     held = 8 * width * capacity + 24 * capacity**2 + costs.VECTOR_BYTES * width
     flops = EXPECTED_STEPS * 4 * problem.values * block * (4 if source.sparse else 1)
-    # Our tiles read float32 rows where they lie; BLAS needs a centred copy.
-    in_place = source.dtype == np.float32 and problem.values > 10**8 and has_wide_vectors()
+    tiled = problem.values > 10**8 and has_wide_vectors()  # BLAS returns each product anew
     return Demand(
         seconds=flops * costs.BLAS_PRODUCT,
         state=one + 32 * width,
-        scratch=(one // 2 if in_place else 2 * one) + 64 * width,
-        per_value=0 if in_place else 12,
+        scratch=(one // 2 if tiled else 2 * one) + 64 * width,
+        per_value=12,
+        tiled=True,
         per_row=24 * block,
         shared=held + 2 * one,
         solve=held + max(4 * one, one + problem.model_bytes + 8 * width * problem.count),
     )
 
 
-def _seconds(problem: Problem, block: int, capacity: int, decodes: float) -> float:
+def _seconds(problem: Problem, block: int, capacity: int, budget: Budget) -> float:
     source, width = problem.source, problem.width
-    products = 4 * problem.values * block * costs.FLOAT32_PRODUCT * (12 if source.sparse else 1.4)
-    orthogonalising = width * block * (36 * block * costs.BLAS_PRODUCT + 30 * costs.SWEEP)
-    step = decodes * source.seconds_per_pass + products + 0.6 * costs.SWEEP * problem.values
+    products = 4 * problem.values * block * costs.FLOAT32_PRODUCT * (8 if source.sparse else 1.4)
+    orthogonalising = width * block * (24 * block * costs.BLAS_PRODUCT + 30 * costs.SWEEP)
+    step = products + 0.6 * costs.SWEEP * problem.values + orthogonalising
     # A basis that must be restarted after every step converges about half as fast.
-    steps = (EXPECTED_STEPS + 1) * (2 if capacity < min(width, 3 * block) else 1)
-    return steps * (step + orthogonalising)
+    steps = EXPECTED_STEPS * (2 if capacity < min(width, 3 * block) else 1)
+    cached = min(1, budget.cache_bytes / (1 + source.stored_values * source.dtype.itemsize))
+    reads = (steps - (steps - 1) * cached) * decodings(problem.scan, budget)
+    return steps * step + reads * source.seconds_per_pass
 
 
 def _estimate(problem: Problem, block: int, capacity: int) -> Estimate:
@@ -57,7 +58,7 @@ def _estimate(problem: Problem, block: int, capacity: int) -> Estimate:
     spare = replace(machine, memory=machine.memory - (memory - budget.memory))
     budget, decodes = with_cache(budget, problem.scan, spare), decodings(problem.scan, budget)
     passes = (EXPECTED_STEPS + needs_survey(problem)) * decodes
-    seconds = _seconds(problem, block, capacity, decodes)
+    seconds = _seconds(problem, block, capacity, budget)
     return Estimate(
         "krylov", budget, passes, seconds, memory + budget.cache_bytes, (block, capacity)
     )

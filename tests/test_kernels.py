@@ -81,11 +81,9 @@ def test_leading_eigenpairs(values):
     np.testing.assert_allclose(rows @ matrix, found[:, None] * rows, atol=1e-8)
 
 
-def test_every_finite_float16_widens_exactly():
+def test_every_float16_widens_exactly():
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     finite = np.isfinite(halves)
-    np.testing.assert_array_equal(
-        dense._plain(halves[finite][None], Workspace())[0], halves[finite]
-    )
+    np.testing.assert_array_equal(dense._plain(halves[None], Workspace())[0], halves)
     assert dense.all_finite(halves[finite])
     assert not any(dense.all_finite(value[None]) for value in halves[~finite][::97])

@@ -46,12 +46,14 @@ def transpose(out: Array, source: Array) -> None:
 
 @kernel
 def widen_halves(out: Array, halves: Array) -> None:
-    """Finite float16 values, given as their bits, to float32. NumPy does this one at a time."""
+    """Float16 values, given as their bits, to float32. NumPy does this one at a time."""
     bits = out.view(np.uint32)
     for i in range(len(out)):
         half = np.uint32(halves[i])
         size = half & np.uint32(0x7FFF)
-        normal = (size << np.uint32(13)) + np.uint32((127 - 15) << 23)
+        normal = (size << np.uint32(13)) + np.uint32(
+            (127 - 15 if size < 0x7C00 else 255 - 31) << 23
+        )
         subnormal = np.float32(np.float32(np.int32(size)) * np.float32(2.0**-24)).view(np.uint32)
         bits[i] = (subnormal if size < 0x400 else normal) | (half & np.uint32(0x8000)) << np.uint32(
             16

@@ -44,7 +44,7 @@ def eigen_seconds(size: int, count: int, cores: int) -> float:
 
 def eigen_bytes(size: int, count: int) -> int:
     """Beyond the matrix itself, which is overwritten."""
-    return int(8 * size**2 * (4.6 if uses_full_decomposition(size, count) else 1.1))
+    return int(8 * size**2 * (5.3 if uses_full_decomposition(size, count) else 1.1))
 
 
 @dataclass(frozen=True, eq=False)

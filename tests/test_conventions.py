@@ -474,3 +474,14 @@ def test_a_plain_file_needs_dataset_only_where_several_could_be_meant(tmp_path):
         file["other"] = COUNTS
     with pytest.raises(streampca.DataError, match=r"'other' \(24, 6\), 'run/x' \(24, 6\)"):
         streampca.fit(tmp_path / "plain.h5")
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_path_inside_a_zarr_store_keeps_the_labels(tmp_path, zarr_format):
+    values = np.random.default_rng(0).random((12, 3, 4))
+    field = xr.DataArray(values, {"lat": [-10.0, 0.0, 10.0]}, ("time", "lat", "lon"), "sst")
+    for name, array in (("a.zarr", field), ("flipped.zarr", field[:, ::-1])):
+        array.to_dataset().to_zarr(tmp_path / name, zarr_format=zarr_format, consolidated=False)
+    pca = streampca.fit(tmp_path / "a.zarr" / "sst", 2)
+    with pytest.raises(streampca.DataError, match="lat"):
+        pca.transform(tmp_path / "flipped.zarr" / "sst")

@@ -5,6 +5,8 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ..errors import NotFoundError, ReadError, UnsupportedDataError, listing
@@ -16,6 +18,7 @@ from .remote import RemoteLocation, as_file, is_url
 from .zarr_store import METADATA_FILES, ZarrNode
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_GROUP_FILES = ("zarr.json", ".zgroup")
 _ZIP_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -106,6 +109,39 @@ def _head(location: Location) -> bytes | None:
         return None
     is_marker_or_listing = head.strip()[:1] in (b"", b"<")
     return None if is_marker_or_listing else head
+
+
+def enclosing_store(location: Location, dataset: str | None) -> tuple[Location, str | None]:
+    """For a path to an array inside a Zarr store, the store and that array's name.
+
+    The store's root is where the convention is told, and with it the array's labels.
+    """
+    if isinstance(location, RemoteLocation):
+        top, inside, path = location.url.partition(".zarr/")
+        store: Location = replace(location, url=f"{top}.zarr")
+        path = path if inside and "?" not in path else ""
+    elif isinstance(location, LocalLocation):
+        folder = Path(location.path)
+        while (
+            folder.name
+            and folder.is_dir()
+            and any((folder.parent / name).exists() for name in _GROUP_FILES)
+        ):
+            folder = folder.parent
+        store, path = (
+            LocalLocation(str(folder)),
+            "/".join(Path(location.path).parts[len(folder.parts) :]),
+        )
+    else:
+        path = ""
+    if dataset is not None or not path.strip("/") or not (root := ZarrNode.at(store)):
+        return location, dataset
+    node = root.get(path)
+    return (
+        (store, path)
+        if node and (node.shape is not None or node.child("indptr"))
+        else (location, dataset)
+    )
 
 
 @contextmanager

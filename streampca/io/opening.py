@@ -17,7 +17,7 @@ from .arrays import Array
 from .conventions import find_table
 from .conventions.cf import is_time
 from .conventions.tables import Table
-from .files import locate, open_tree
+from .files import enclosing_store, locate, open_tree
 from .foreign import is_a
 from .labels import Labels, numbered
 from .lazy import LazySource
@@ -128,8 +128,9 @@ def _sources(data: Any, request: Request, name: str) -> list[Source] | None:
         found, locations = [], locate(data, request.options.storage_options)
         request = replace(request, stacked=request.stacked or len(locations) > 1)
         for location in locations:
-            with open_tree(location) as root:
-                found.append(_source(find_table(root, request.options.dataset), request))
+            store, dataset = enclosing_store(location, request.options.dataset)
+            with open_tree(store) as root:
+                found.append(_source(find_table(root, dataset), request))
         return found
     if isinstance(data, list | tuple):
         if not data:

@@ -78,12 +78,12 @@ def _width(width, rows, **changes):
 
 
 SWEEP = {
-    "d=3": _width(3, 30_000_000, k=2, peers=STREAMING_PEERS[:2]),
+    "d=3": _width(3, 30_000_000, k=2),
     "d=32": _width(32, 4_000_000),
     "d=256": BASE,
     "d=2048": _width(2048, 60_000),
     "d=4096": _width(4096, 30_000),
-    "d=8192": _width(8192, 16_000, peers=("sklearnex", "svd_compressed")),
+    "d=8192": _width(8192, 16_000, peers=("svd_compressed",)),
     "k=2": replace(BASE, k=2),
     "k=50": replace(BASE, k=50),
     "k=all": replace(BASE, k=None),

@@ -162,7 +162,7 @@ def test_tall_thin_chunks_are_decoded_once_unless_memory_forbids(tmp_path):
     data = np.tile(np.round(planted(1000, 50)), (40, 1))
     path = write(tmp_path / "x.h5", data, chunks=(len(data), 2), compression="lzf")
     assert streampca.fit(path, 3).info_.passes == 1
-    assert assert_reads(path, data, fit={"memory": "32MB"}).info_.passes > 1
+    assert assert_reads(path, data, fit={"memory": "26MB"}).info_.passes > 1
 
 
 @pytest.mark.parametrize("layout", [GZIP, {"chunks": (25, 3)}])

@@ -1,5 +1,7 @@
 """Wide data: the Krylov and Gram solvers' hard cases, and the planner."""
 
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -90,7 +92,7 @@ def test_few_samples_of_very_many_features():
 @pytest.mark.parametrize(("chunks", "split"), [((2, 60_000), True), ((240, 500), False)])
 def test_gram_under_a_ceiling(tmp_path, chunks, split):
     data = planted(240, 60_000, dtype=np.float32)
-    options = {"solver": "gram", "memory": "85MB"}
+    options = {"solver": "gram", "memory": "65MB"}
     path = stored(tmp_path / "x.zarr", data, chunks)
     pca = streampca.fit(path, 3, **options)
     assert pca.info_.passes == streampca.plan(path, 3, **options).passes
@@ -139,3 +141,13 @@ def test_memory_does_not_grow_with_the_rows(tmp_path):
         for n in (10**7, 10**9)
     )
     assert few.memory == many.memory
+
+
+def test_a_tight_ceiling_leaves_numba_unloaded(tmp_path):
+    path = stored(tmp_path / "x.zarr", planted(5000, 64, dtype=np.float32), (500, 64))
+    script = (
+        "import sys, streampca; streampca.execution.budgets.COMPILED_WORK = 0;"
+        f"pca = streampca.fit({str(path)!r}, 3, memory='128MB');"
+        "print(pca.info_.precision, 'numba' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "float32 False\n"

@@ -307,7 +307,7 @@ def test_tight_memory_splits_bands(tmp_path, options):
     data = np.tile(np.round(planted(1000, 50)), (40, 1))
     write(tmp_path, data, (len(data), 2), **options)
     assert streampca.fit(tmp_path, 3).info_.passes == 1
-    assert assert_reads(tmp_path, data, fit={"memory": "32MB"}).info_.passes > 1
+    assert assert_reads(tmp_path, data, fit={"memory": "26MB"}).info_.passes > 1
 
 
 def test_large_plain_chunks_are_read_in_parts(tmp_path, monkeypatch):

@@ -24,6 +24,7 @@ SPARSE_ENTRY_BYTES = 20  # in the copies that centring and the products make
 # The work, in seconds of one core, from which loading numba, or Dask and threads, is worth it.
 COMPILED_WORK = 0.4
 PARALLEL_WORK = 0.05
+NUMBA_BYTES = 100 * MB  # an import, but one that would dwarf a tight ceiling
 LARGE_STATE = 16 * MB
 MERGE_SECONDS = 2e-8  # of work for each byte of state, below which another lane does not pay
 
@@ -35,7 +36,7 @@ class Demand:
     seconds: float  # of arithmetic, roughly, on one core and without the compiled kernels
     state: int = 0  # bytes of one task's result
     scratch: int = 0  # further bytes for each running task
-    per_value: float = 8  # bytes for each value of a block
+    per_value: float = 12  # bytes for each value of a block
     per_row: int = 0
     shared: int = 0  # bytes held once in a process, throughout
     solve: int = 0  # the peak after the pass, in the client
@@ -73,7 +74,10 @@ class _Sizing:
             else source.shape[1]
         )
         self.seconds = demand.seconds + source.seconds_per_pass
-        self.compiled = self.seconds > COMPILED_WORK
+        self.large = self.seconds > COMPILED_WORK
+        self.ceiling = machine.worker_memory if machine.client else machine.memory
+        # Sparse products have no substitute in BLAS.
+        self.compiled = self.large and (source.sparse or self.ceiling >= 2 * NUMBA_BYTES)
         # A cluster's workers may have other processors than this one.
         self.tiled = Workspace(compiled=self.compiled and not machine.client).tiled
 
@@ -81,7 +85,7 @@ class _Sizing:
         if self.source.sparse:
             rows = SPARSE_BLOCK_ENTRIES // self.row_values
         else:
-            rows = BLOCK_BYTES // (self.row_values * (2 if self.compiled else 8))
+            rows = BLOCK_BYTES // (self.row_values * (2 if self.tiled else 8))
         rows = min(rows, 2 * BLOCK_BYTES // max(1, self.demand.per_row), 2**15)
         return max(1, min(self.rows, max(rows, self.demand.rows)))
 
@@ -142,7 +146,9 @@ class _Sizing:
         memory += running * int(self._lane_bytes(threads, limits))
         memory += sum(array.index_bytes for array in source.arrays)
         memory += 2 * getattr(source.chosen, "nbytes", 0)
-        return Budget(lanes, threads, spans, limits, self.compiled, memory, demand.state)
+        return Budget(
+            lanes, threads, spans, limits, self.compiled, memory, demand.state, large=self.large
+        )
 
     def teams(self) -> Iterator[tuple[int, int]]:
         """Ways to use the cores, as (lanes, threads), from the fastest to the leanest."""
@@ -166,7 +172,7 @@ def choose_budget(scan: RowScan, demand: Demand, machine: Machine, what: str) ->
     """The fastest way to make a pass that fits. Splitting bands is the last resort, since it
     decodes each chunk more than once."""
     sizing = _Sizing(scan, demand, machine)
-    ceiling = machine.worker_memory if machine.client else machine.memory
+    ceiling = sizing.ceiling
     if OVERHEAD + demand.solve > machine.memory:
         raise too_little_memory(what, OVERHEAD + demand.solve, machine.memory)
     best = sizing.block_rows()
@@ -226,7 +232,9 @@ def with_cache(budget: Budget, scan: RowScan, machine: Machine) -> Budget:
     costly = (
         compressed or source.remote or scan.steps.preprocess or (source.sparse and source.portable)
     )
-    room = min(int(1.2 * size), int(0.9 * (machine.memory - budget.memory)))
+    room = min(
+        int(1.2 * size), int(0.9 * (machine.memory - budget.memory)) - NUMBA_BYTES * budget.compiled
+    )
     if not costly or room < size / 20:
         return budget
     return replace(budget, cache_bytes=room, memory=budget.memory + room)

@@ -69,7 +69,7 @@ def run_on_threads(work: Work, spans: Sequence[Span], advance: Callable[[int], N
 
     work = replace(work, on_block=on_block)
     if len(spans) == 1 and not work.scan.inputs(spans[0]):  # one task needs no scheduler
-        with blas_threads(work.budget.threads) if work.budget.compiled else nullcontext():
+        with blas_threads(work.budget.threads) if work.budget.large else nullcontext():
             return tasks.fold_span(work, spans[0])
     from dask.threaded import get
 

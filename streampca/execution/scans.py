@@ -32,6 +32,8 @@ def _with_targets(block: Block, targets: np.ndarray) -> Block:
     if not (finite := np.isfinite(targets).all(axis=1)).all():
         where = block.place(int(finite.argmin()))
         raise DataError(f"y is not finite for {where}; leave it out with `samples`")
+    if block.data.dtype == np.float32 and (targets.astype(np.float32) == targets).all():
+        targets = targets.astype(np.float32)  # so that X is not widened too
     return replace(block, data=blocks.side_by_side([block.data, targets]))
 
 

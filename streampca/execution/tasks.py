@@ -38,6 +38,7 @@ class Budget:
     memory: int = 0  # that a pass takes in one process
     state_bytes: int = 0  # of one task's result
     cache_bytes: int = 0
+    large: bool = False  # whether the job is worth float32 and a warm start, compiled or not
 
 
 def _held_bytes(value: Any) -> int:

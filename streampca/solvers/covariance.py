@@ -1,13 +1,14 @@
 """The exact solver: one pass for the d × d scatter, then its leading eigenpairs."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import numpy as np
 
 from ..errors import MemoryLimitError, PrecisionError
 from ..execution.budgets import OVERHEAD, Demand, choose_budget, decodings
+from ..execution.machine import blas_threads
 from ..execution.tasks import Budget
 from ..kernels import dense, sparse
 from ..kernels.blocks import DENSE_PIECE
@@ -26,6 +27,7 @@ Array = np.ndarray
 ONE_PASS_FLOOR = 1e-9  # of λ₁: one float64 pass holds the promise down to here
 REFINED_RESOLUTION = 1e-26
 REFINED_WIDTH = 4096
+SINGLE_THREAD_WIDTH = 800
 
 
 def scratch_bytes(width: int, threads: int = 1) -> int:
@@ -191,7 +193,7 @@ def audited(
 def solve(job: Job) -> Solution:
     problem, options = job.problem, job.options
     trial = None
-    if problem.float32_allowed and job.estimate.budget.compiled and problem.width >= 16:
+    if problem.float32_allowed and job.estimate.budget.large and problem.width >= 16:
         count = options.count(min(problem.rows, problem.width))
         trial = Trial(count, options.share, problem.rows, options.scale, problem.features.factor)
 
@@ -199,7 +201,10 @@ def solve(job: Job) -> Solution:
         job.forget_data()  # a pass that failed its audit is nothing to compare with
         return job.accumulate(name, partial(Covariance, trial=trial))
 
-    found, scaling, data, _ = audited(accumulate, job.scaling, trial, options)
+    # BLAS threads gain nothing on a small matrix, and go on spinning after it.
+    alone = job.estimate.budget.lanes > 1 and problem.width <= SINGLE_THREAD_WIDTH
+    with blas_threads(1) if alone else nullcontext():
+        found, scaling, data, _ = audited(accumulate, job.scaling, trial, options)
     assert data is not None and isinstance(data.summary, Covariance)
     # Centred rows span one direction fewer than there are, and the last variance is then exactly 0.
     resolvable = found.values[: min(len(found.vectors), scaling.rows - options.center)]

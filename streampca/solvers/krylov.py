@@ -95,7 +95,7 @@ def _start(job: Job, operator: _Operator, rng: np.random.Generator) -> State:
     Some randomness is put back, since a sample knows nothing of what only other rows hold.
     """
     problem, (rows, capacity) = job.problem, job.estimate.sizes
-    single = problem.float32_allowed and job.estimate.budget.compiled and not problem.source.sparse
+    single = problem.float32_allowed and job.estimate.budget.large and not problem.source.sparse
     subspace = Subspace.empty(capacity, problem.width)
 
     def random() -> Array:
@@ -105,7 +105,7 @@ def _start(job: Job, operator: _Operator, rng: np.random.Generator) -> State:
     start, stop = problem.source.extent
     bands = (stop - start) / (problem.source.band_rows if problem.source.parts else 1)
     if (
-        job.estimate.budget.compiled
+        job.estimate.budget.large
         and SAMPLE_SHARE * problem.rows >= 4 * rows
         and bands >= 2 / SAMPLE_SHARE
     ):

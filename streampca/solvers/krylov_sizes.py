@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..errors import MemoryLimitError
-from ..execution.budgets import OVERHEAD, Demand, decodings, with_cache
+from ..execution.budgets import NUMBA_BYTES, OVERHEAD, Demand, decodings, with_cache
 from ..execution.tasks import Budget
 from ..kernels.workspace import has_wide_vectors
 from ..sizes import round_up
@@ -24,7 +24,8 @@ def _demand(problem: Problem, block: int, capacity: int) -> Demand:
     one = 8 * width * block
     held = 8 * width * capacity + 24 * capacity**2 + costs.VECTOR_BYTES * width
     flops = EXPECTED_STEPS * 4 * problem.values * block * (4 if source.sparse else 1)
-    tiled = problem.values > 10**8 and has_wide_vectors()  # BLAS returns each product anew
+    roomy = problem.values > 10**8 and problem.machine.memory >= 2 * NUMBA_BYTES
+    tiled = roomy and has_wide_vectors()  # BLAS returns each product anew
     return Demand(
         seconds=flops * costs.BLAS_PRODUCT,
         state=one + 32 * width,

@@ -77,7 +77,7 @@ def decode(data: Bytes, codecs: Sequence[str], size: int, itemsize: int, space: 
         if name in CHECKSUMS:
             data = strip_checksum(name, data)
             continue
-        expected = size + CHECKSUM_BYTES * sum(earlier in CHECKSUMS for earlier in codecs[:stage])
+        expected = size + CHECKSUM_BYTES * sum(map(codecs[:stage].count, CHECKSUMS))
         out = space.buffer(f"decoded {stage}", [expected], np.uint8)
         if name in COMPRESSORS:
             try:

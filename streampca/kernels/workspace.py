@@ -1,9 +1,10 @@
 """The reused buffers and helper threads of one task."""
 
 import math
+import mmap
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ import numpy as np
 
 T = TypeVar("T")
 CACHE_LINE = 64
+MAPPED_BYTES = 2**22
 
 
 @cache
@@ -27,6 +29,19 @@ def aligned(shape: Sequence[int], dtype: Any = np.float64) -> np.ndarray:
     raw = np.zeros(size + CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % CACHE_LINE
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def _returnable(size: int) -> np.ndarray:
+    """Bytes that go back to the system when they are dropped.
+
+    malloc would keep them in the thread's arena, where the next pass's threads may not look.
+    """
+    if size < MAPPED_BYTES:
+        return aligned([size], np.uint8)
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # where there are no huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
 
 
 class Workspace:
@@ -61,7 +76,7 @@ class Workspace:
             return np.ndarray(shape, dtype, self._buffers[name])
         except (KeyError, TypeError):  # there is none yet, or it is too small
             self._buffers.pop(name, None)
-        self._buffers[name] = aligned([math.prod(shape) * np.dtype(dtype).itemsize], np.uint8)
+        self._buffers[name] = _returnable(math.prod(shape) * np.dtype(dtype).itemsize)
         return np.ndarray(shape, dtype, self._buffers[name])
 
     def share(self, work: Callable[["Workspace", int, int], T], most: int) -> list[T]:

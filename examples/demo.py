@@ -32,7 +32,7 @@ with tempfile.TemporaryDirectory() as folder:
     print(streampca.plan(path, len(SPREAD), memory=CEILING))
     start = time.perf_counter()
     pca = streampca.fit(path, len(SPREAD), memory=CEILING)
-    print(f"\nFitted in {time.perf_counter() - start:.1f} s (a first run also compiles)\n")
+    print(f"\nFitted in {time.perf_counter() - start:.1f} s\n")
 
 print("component    planted  recovered")
 for number, (spread, found) in enumerate(zip(SPREAD, pca.explained_variance_, strict=True), 1):

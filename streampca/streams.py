@@ -117,9 +117,11 @@ def _add_block(state: Accumulator, block: Block, run: RunOptions, space: Workspa
         return
     rows, width = block.data.shape
     space.threads = Machine.of(run, portable=False).cores
-    # A stream that has come this far is likely to go on for long enough to repay numba.
-    work = (state.rows + rows) * width * min(width, 1024) * BLAS_PRODUCT
-    space.compiled = work > COMPILED_WORK / 8
+    # Numba repays its loading only on a run of large batches. On small ones it would also make
+    # the memory of a long stream jump, late and for nothing.
+    seconds_a_row = width * min(width, 1024) * BLAS_PRODUCT
+    large = rows * seconds_a_row > COMPILED_WORK / 200
+    space.compiled = large and (state.rows + rows) * seconds_a_row > COMPILED_WORK / 8
     single = _solver(state) == "covariance" and (space.tiled or width <= 256)
     with blas_threads(1 if single else space.threads):
         state.update(block, space)

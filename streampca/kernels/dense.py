@@ -39,7 +39,7 @@ def _lanes(dtype: Any) -> int:
     return CACHE_LINE // np.dtype(dtype).itemsize
 
 
-def _read_only(block: Array) -> Array:
+def read_only(block: Array) -> Array:
     block = block.view()
     block.flags.writeable = False
     return block
@@ -50,19 +50,19 @@ def _plain(block: Array, space: Workspace) -> Array:
     dtype = np.dtype(np.float32 if np.can_cast(block.dtype, np.float32) else np.float64)
     ready = block.dtype == dtype and block.flags.aligned
     if ready and block.flags.c_contiguous:
-        return _read_only(block)
+        return read_only(block)
     staged = space.buffer("plain", block.shape, dtype)
     if ready and block.strides[0] == block.itemsize and block.strides[1] % block.itemsize == 0:
         from . import layout
 
-        layout.transpose(staged, _read_only(block.T))
+        layout.transpose(staged, read_only(block.T))
     elif block.dtype == np.float16 and block.flags.c_contiguous and block.flags.aligned:
         from . import layout
 
-        layout.widen_halves(staged.reshape(-1), _read_only(block.reshape(-1).view(np.uint16)))
+        layout.widen_halves(staged.reshape(-1), read_only(block.reshape(-1).view(np.uint16)))
     else:
         np.copyto(staged, block)
-    return _read_only(staged)
+    return read_only(staged)
 
 
 def _weights_or_ones(weights: Array | None, rows: int) -> Array:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..errors import ReadError
-from .dense import THREAD_WORK, Groups
+from .dense import THREAD_WORK, Groups, read_only
 from .workspace import Workspace
 
 Array = np.ndarray
@@ -93,10 +93,8 @@ def replace_columns(block: Csr, columns: Array, values: Array) -> Csr:
 
 def _entries(block: Csr) -> tuple[Array, Array, Array]:
     """indptr, indices and data in the few forms that are compiled for."""
-    views = [np.ascontiguousarray(a).view() for a in (block.indptr, block.indices, block.data)]
-    for view in views:
-        view.flags.writeable = False
-    indptr, indices, data = views
+    stored = (block.indptr, block.indices, block.data)
+    indptr, indices, data = (read_only(np.ascontiguousarray(array)) for array in stored)
     return indptr.view(f"u{indptr.itemsize}"), indices.view(f"u{indices.itemsize}"), data
 
 

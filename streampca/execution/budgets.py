@@ -44,6 +44,10 @@ class Demand:
     single_lane: bool = False
     tiled: bool = False  # whether `per_value` is spared where our tiles do the products
 
+    def peak(self, budget: Budget) -> int:
+        """The most memory at any time: during the pass, or in the solve after it."""
+        return max(budget.memory, OVERHEAD + self.solve)
+
 
 def too_little_memory(what: str, needed: float, ceiling: int, remedy: str = "") -> MemoryLimitError:
     # Rounded up, so that the size shown is enough.

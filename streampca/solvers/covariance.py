@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from ..errors import MemoryLimitError, PrecisionError
-from ..execution.budgets import OVERHEAD, Demand, choose_budget, decodings
+from ..execution.budgets import Demand, choose_budget, decodings
 from ..execution.machine import blas_threads
 from ..execution.tasks import Budget
 from ..kernels import dense, sparse
@@ -17,7 +17,7 @@ from ..model import Spectrum, wanted
 from ..options import ModelOptions
 from ..scaling import Scaling
 from ..summaries.accumulator import Accumulator
-from ..summaries.audit import TOLERANCE, Trial
+from ..summaries.audit import MOST_COMPONENTS, TOLERANCE, Trial
 from ..summaries.covariance import PENDING_ROWS, Covariance, RotatedCovariance, batch_rows
 from . import job as costs
 from .job import GUESSED_COMPONENTS, Estimate, Job, Problem, Solution, eigen_bytes, eigen_seconds
@@ -54,12 +54,12 @@ def estimate(problem: Problem) -> Estimate:
     )
     budget = problem.budget(demand, "covariance")
     passes = decodings(problem.scan, budget)
-    rate = costs.FLOAT64_PRODUCT if source.sparse or count > 256 else costs.FLOAT32_PRODUCT
+    rate = (
+        costs.FLOAT64_PRODUCT if source.sparse or count > MOST_COMPONENTS else costs.FLOAT32_PRODUCT
+    )
     seconds = passes * source.seconds_per_pass + work * rate + 20 * costs.SWEEP * width**2
     seconds += eigen_seconds(width, count, problem.machine.cores)
-    return Estimate(
-        "covariance", budget, passes, seconds, max(budget.memory, OVERHEAD + demand.solve)
-    )
+    return Estimate("covariance", budget, passes, seconds, demand.peak(budget))
 
 
 def scaled_scatter(summary: Covariance, scaling: Scaling, active: Array) -> Array:
@@ -100,8 +100,8 @@ def spectrum(summary: Covariance, scaling: Scaling, options: ModelOptions) -> Sp
         if not (trusted := doubt <= TOLERANCE * values[:needed]).all():
             raise PrecisionError(
                 f"variance {int(trusted.argmin()) + 1} is now too small for the float32 "
-                "products that this "
-                'model was first fitted with; fit it again with precision="float64"'
+                "products that this model was first fitted with; "
+                'fit it again with precision="float64"'
             )
     return Spectrum(values, vectors, "covariance", "float32" if summary.audit else "float64")
 
@@ -131,7 +131,7 @@ def refinement_bytes(problem: Problem) -> int:
         demand, budget = _refinement(problem)
     except MemoryLimitError as error:
         return error.needed
-    return max(budget.memory, OVERHEAD + demand.solve)
+    return demand.peak(budget)
 
 
 def _refined(job: Job, summary: Covariance, scaling: Scaling) -> Spectrum:

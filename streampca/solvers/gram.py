@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..errors import GapError, MemoryLimitError, OptionError
-from ..execution.budgets import OVERHEAD, Demand, choose_budget, decodings, too_little_memory
+from ..execution.budgets import Demand, choose_budget, decodings, too_little_memory
 from ..execution.scans import FeatureScan, RowScan
 from ..io.lazy import LazySource
 from ..io.parts import Limits
@@ -196,9 +196,7 @@ def estimate(problem: Problem) -> Estimate:
         rows * (7 * costs.SWEEP + 2 * count * costs.BLAS_PRODUCT)
         + 12 * count**2 * costs.BLAS_PRODUCT
     )
-    return Estimate(
-        "gram", budget, 2 * times, seconds, max(budget.memory, OVERHEAD + demand.solve), sizes
-    )
+    return Estimate("gram", budget, 2 * times, seconds, demand.peak(budget), sizes)
 
 
 def _gathering(problem: Problem, demand: Demand, what: str) -> tuple[float, Any, tuple[int, int]]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..errors import MemoryLimitError
-from ..execution.budgets import NUMBA_BYTES, OVERHEAD, Demand, decodings, with_cache
+from ..execution.budgets import NUMBA_BYTES, Demand, decodings, with_cache
 from ..execution.tasks import Budget
 from ..kernels.workspace import has_wide_vectors
 from ..sizes import round_up
@@ -55,7 +55,7 @@ def _estimate(problem: Problem, block: int, capacity: int) -> Estimate:
     budget = problem.budget(demand, "krylov")
     if problem.source.parts and not machine.client:  # each span's result is a whole block
         budget = replace(budget, spans=budget.lanes)
-    memory = max(budget.memory, OVERHEAD + demand.solve)
+    memory = demand.peak(budget)
     spare = replace(machine, memory=machine.memory - (memory - budget.memory))
     budget, decodes = with_cache(budget, problem.scan, spare), decodings(problem.scan, budget)
     passes = (EXPECTED_STEPS + needs_survey(problem)) * decodes

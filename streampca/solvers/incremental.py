@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from ..errors import OptionError
-from ..execution.budgets import OVERHEAD, Demand, decodings
+from ..execution.budgets import Demand, decodings
 from ..kernels.eigen import singular_rows
 from ..model import ONE_PASS_RESOLUTION, Spectrum, wanted
 from ..options import AUTO_COMPONENTS, ModelOptions
@@ -41,14 +41,11 @@ def estimate(problem: Problem) -> Estimate:
     held, kept = stack_rows(size, width), 8 * min(size, width) * width
     seconds = problem.rows * width * (2 * held * costs.BLAS_PRODUCT + 4 * costs.SWEEP)
     solve = max(7 * kept, kept + problem.model_bytes)
-    budget = problem.budget(
-        Demand(seconds, kept, state_bytes(size, width), 0, solve=solve, rows=64), "incremental"
-    )
+    demand = Demand(seconds, kept, state_bytes(size, width), 0, solve=solve, rows=64)
+    budget = problem.budget(demand, "incremental")
     passes = decodings(problem.scan, budget) * (1 + _needs_survey(problem.options, size, width))
     seconds += passes * problem.source.seconds_per_pass
-    return Estimate(
-        "incremental", budget, passes, seconds, max(budget.memory, OVERHEAD + solve), (size,)
-    )
+    return Estimate("incremental", budget, passes, seconds, demand.peak(budget), (size,))
 
 
 def _needs_survey(options: ModelOptions, size: int, width: int) -> bool:

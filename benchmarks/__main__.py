@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from . import data
-from .workloads import NAMED, SWEEP, WORKLOADS
+from .workloads import GROUPS, WORKLOADS
 
 HEADING = (
     "| workload | streampca | first call | error | peak MB | fastest peer | its error "
@@ -95,7 +95,7 @@ def main():
         "workloads",
         nargs="*",
         default=["named"],
-        help=f"named, sweep, or any of: {', '.join(WORKLOADS)}",
+        help=f"any of: {', '.join([*GROUPS, *WORKLOADS])}",
     )
     parser.add_argument(
         "--folder",
@@ -107,7 +107,7 @@ def main():
     arguments = parser.parse_args()
     print(HEADING, "|" + " --- |" * (HEADING.count("|") - 1), sep="\n")
     for given in arguments.workloads:
-        for name in {"named": NAMED, "sweep": SWEEP}.get(given, [given]):
+        for name in GROUPS.get(given, [given]):
             print(row(name, arguments.folder, arguments.repeats, arguments.alone), flush=True)
 
 

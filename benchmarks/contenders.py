@@ -166,8 +166,8 @@ def _lazy(workload, path, rows):
     if workload.task == "cluster":
         _cluster()
     array = data.open_array(workload, path)
-    unit = (array.chunks or [1])[0]
-    return da.from_array(array, chunks=(max(1, rows // unit) * unit, -1))
+    lazy = da.from_array(array, chunks=(data.whole_chunks(array, rows), -1))
+    return data.prepared(workload, lazy, 0)
 
 
 def scanpy(workload, path, notes):
@@ -183,7 +183,7 @@ def scanpy(workload, path, notes):
             cells = cells[:, data.chosen_genes(workload)].copy()
             sc.pp.scale(cells)
         # On Dask the scores stay lazy, so only the fit is timed.
-        sc.pp.pca(cells, workload.k, svd_solver="covariance_eigh")
+        sc.pp.pca(cells, workload.k or cells.n_vars, svd_solver="covariance_eigh")
         return cells.uns["pca"]["variance"]
 
     if not workload.density:

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +70,8 @@ def _zarr_array(workload, path, codec):
         "blosc": BloscCodec(cname="lz4", shuffle="shuffle"),
         "gzip": GzipCodec(level=1),
     }
-    shards = (10 * workload.chunks[0], workload.width) if codec == "shards" else None
+    height, width = workload.chunks
+    shards = (10 * height, -(-workload.width // width) * width) if codec == "shards" else None
     return zarr.create_array(
         path, shape=(workload.rows, workload.width), dtype=workload.dtype, chunks=workload.chunks,
         shards=shards, compressors=compressors.get(codec, "auto"),
@@ -97,13 +99,12 @@ def _write(workload, path):
             target = file.create_dataset(
                 "X", shape, workload.dtype, chunks=workload.chunks, **filters
             )
-            for first, block in dense_blocks(workload, target.chunks[0] if target.chunks else step):
+            for first, block in dense_blocks(workload, whole_chunks(target, step)):
                 target[first : first + len(block)] = block
     else:
         if kind == "zarr":
             target = _zarr_array(workload, path, codec)
-            unit = (target.shards or target.chunks)[0]
-            step = max(1, step // unit) * unit
+            step = whole_chunks(target, step)
         else:
             target = np.lib.format.open_memmap(
                 path, "w+", workload.dtype, shape, codec == "fortran"
@@ -158,6 +159,12 @@ def open_array(workload, path):
     return np.load(path, mmap_mode=None if kind == "memory" else "r")
 
 
+def whole_chunks(array, rows):
+    """About this many rows, so that no chunk is decoded twice."""
+    unit = (getattr(array, "shards", None) or getattr(array, "chunks", None) or [1])[0]
+    return max(1, rows // unit) * unit
+
+
 def read_loop(workload, path, rows):
     """Batches, as a user's own loop would read and prepare them."""
     if workload.storage.startswith("files"):
@@ -170,8 +177,7 @@ def read_loop(workload, path, rows):
             )
         return
     array = open_array(workload, path)
-    unit = (getattr(array, "shards", None) or getattr(array, "chunks", None) or [1])[0]
-    rows = max(1, rows // unit) * unit
+    rows = whole_chunks(array, rows)
     for first in range(0, workload.rows, rows):
         yield prepared(workload, array[first : first + rows], first)
 
@@ -193,9 +199,10 @@ def prepared(workload, block, first):
         return block[(first + np.arange(len(block))) % 5 > 0][:, np.arange(workload.width) % 4 > 0]
     if workload.variant == "missing":
         return block[:, np.arange(workload.width) % 4 > 0]
-    return (
-        block / np.linalg.norm(block, axis=1, keepdims=True) if workload.variant == "l2" else block
-    )
+    if workload.variant == "l2":
+        block = block.astype(np.promote_types(block.dtype, "f4"), copy=False)
+        return block / np.linalg.norm(block, axis=1, keepdims=True)
+    return block
 
 
 def targets(workload, path):
@@ -211,8 +218,10 @@ def targets(workload, path):
 
 def _float64_blocks(workload, path):
     if not workload.density:
-        for block in read_loop(workload, path, 2**23 // workload.width):
-            yield block.astype(float)
+        done = 0
+        for block in read_loop(replace(workload, variant=""), path, 2**23 // workload.width):
+            yield prepared(workload, block.astype(float), done)
+            done += len(block)
         return
     import anndata
 

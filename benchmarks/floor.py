@@ -19,8 +19,10 @@ from streampca.execution.runner import Runner
 from streampca.execution.scans import RowScan
 from streampca.kernels import dense
 from streampca.kernels.eigen import leading_eigenpairs
-from streampca.kernels.tiled import _add_triangle
-from streampca.kernels.workspace import Workspace, aligned, has_wide_vectors
+from streampca.kernels.processor import vector_bytes
+from streampca.kernels.tiled import slab_buffers
+from streampca.kernels.tiles import add_triangle
+from streampca.kernels.workspace import Workspace, aligned
 
 from . import data
 
@@ -33,9 +35,9 @@ class Discard:
 
 
 @njit(nogil=True, cache=True)
-def _repeat_tiles(out, packed, depth, repeats):
+def _repeat_tiles(out, packed, depth, balance, repeats):
     for _ in range(repeats):
-        _add_triangle(out, packed, depth, 0, 1)
+        add_triangle(out, packed, depth, balance, 0, 1)
 
 
 def _best(call):
@@ -54,7 +56,7 @@ def _decoding(source):
 
 
 def _products(rows, width, dtype):
-    cores, depth = usable_cores(), dense.SLAB_ROWS
+    cores, depth = usable_cores(), dense.SLAB_ROWS + 2
     repeats = max(1, int(1e10 / (depth * max(width, 32) ** 2)))
     block = np.random.default_rng(0).random((16 * depth, width)).astype(dtype)
 
@@ -63,17 +65,16 @@ def _products(rows, width, dtype):
             block.T @ block
 
     def tiles(_):
-        lanes = 64 // block.itemsize
-        packed = Workspace().buffer("packed", (-(-width // lanes), depth + 1, lanes), dtype)
-        packed.fill(1)
-        _repeat_tiles(aligned((width, width)), packed, depth, repeats)
+        packed, balance = slab_buffers(width, dtype, Workspace())
+        packed[:] = np.resize(block, packed.shape)
+        _repeat_tiles(aligned((width, width)), packed, depth, balance, repeats)
 
     def on_every_core(route):
         with threadpool_limits(1), ThreadPoolExecutor(cores) as pool:
             return _best(lambda: list(pool.map(route, range(cores))))
 
     per_slab = on_every_core(blas) / (-(-repeats // 16) * 16)
-    if has_wide_vectors():
+    if vector_bytes():
         per_slab = min(per_slab, on_every_core(tiles) / repeats)
     return per_slab * rows / depth / cores
 

@@ -1,5 +1,7 @@
 """What is measured: the named workloads with their targets, and a sweep of other shapes."""
 
+import itertools
+import random
 from dataclasses import dataclass, field, replace
 
 STREAMING_PEERS = ("sklearnex", "scanpy", "scikit-learn", "dask-ml")
@@ -119,4 +121,41 @@ SWEEP = {
     "command line": replace(BASE, task="command"),
 }
 
-WORKLOADS = NAMED | SWEEP
+
+def _crossed(count):
+    """Every axis at once: each one's levels are dealt out in a seeded, shuffled order."""
+    rng = random.Random(0)
+
+    def dealt(*levels):
+        hand = list(itertools.islice(itertools.cycle(levels), count))
+        rng.shuffle(hand)
+        return hand
+
+    hands = (
+        dealt(3, 32, 256, 256, 768, 2048),
+        dealt(2, 50, None),
+        dealt("uint8", "int16", "float16", "float32", "float64"),
+        dealt(
+            *("zarr zstd", "zarr blosc", "zarr gzip", "zarr none", "zarr shards"),
+            *("hdf5 gzip", "hdf5 lzf", "hdf5 none"),
+        ),
+        dealt("rows", "columns", "squares", "whole"),
+        dealt("", "", "weights", "masks", "missing", "l2"),
+    )
+    for width, k, dtype, storage, layout, variant in zip(*hands, strict=True):
+        rows = 60_000_000 // width
+        chunks = {
+            "rows": (2**16 // width, width),
+            "columns": (rows // 10, 1),
+            "squares": (max(256, 2**16 // width), min(256, width)),
+            "whole": (rows // 10, width),
+        }[layout]
+        variant = "" if variant == "missing" and "int" in dtype else variant
+        k = k and min(k, 3 * width // 4)
+        name = f"d={width} k={k or 'all'} {dtype} {storage} {chunks[0]}x{chunks[1]} {variant}"
+        yield name.strip(), Workload(rows, width, storage, chunks, k, dtype, variant=variant)
+
+
+CROSSED = dict(_crossed(24))
+GROUPS = {"named": NAMED, "sweep": SWEEP, "crossed": CROSSED}
+WORKLOADS = NAMED | SWEEP | CROSSED

@@ -8,7 +8,7 @@ import streampca
 from streampca.kernels import workspace
 from streampca.summaries import audit
 
-pytestmark = pytest.mark.usefixtures("both_routes")
+pytestmark = pytest.mark.usefixtures("both_routes", "both_tiles")
 
 
 def graded(rows, width, smallest):
@@ -84,7 +84,7 @@ def test_data_that_defeats_float32(kind, k, scale):
 def test_the_audit_alone_catches_float32(kind, tiles, as_large_job, monkeypatch):
     monkeypatch.setattr(audit, "SLAB_ERROR", 0)  # so that float32 is always tried
     if not tiles:
-        monkeypatch.setattr(workspace, "has_wide_vectors", bool)
+        monkeypatch.setattr(workspace, "vector_bytes", int)
     data = awkward(kind)
     pca = streampca.fit(data, 20)
     assert_accurate(pca, data)

@@ -1,13 +1,18 @@
 """The compiled kernels check no bounds, so they are held to NumPy on every ragged shape."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streampca.kernels import blocks, dense, sparse
+from streampca.kernels import blocks, dense, sparse, tiled
 from streampca.kernels.eigen import leading_eigenpairs
+from streampca.kernels.processor import vector_bytes
 from streampca.kernels.workspace import Workspace
 
 shapes = st.tuples(st.integers(1, 600), st.integers(1, 18) | st.integers(1, 300))
@@ -15,7 +20,7 @@ shapes = st.tuples(st.integers(1, 600), st.integers(1, 18) | st.integers(1, 300)
 
 @pytest.fixture(autouse=True)
 def eager_threads(monkeypatch):
-    for module in (dense, sparse):
+    for module in (tiled, sparse):
         monkeypatch.setattr(module, "THREAD_WORK", 1)
 
 
@@ -36,13 +41,55 @@ forms = st.sampled_from(["rows", "columns", "sparse", "very sparse"])
 
 
 @given(shapes, forms, st.booleans(), st.integers(1, 3))
-def test_scatter(shape, form, weighted, threads):
+def test_scatter(both_tiles, shape, form, weighted, threads):
     data, weights, shift, expected = problem(shape, form, weighted)
     out = np.zeros_like(expected)
     groups = blocks.add_scatter(out, data, weights, shift, None, Workspace(threads, compiled=True))
     between = groups.means - np.average(groups.means, 0, groups.weights)
     out += (between.T * groups.weights) @ between
     np.testing.assert_allclose(np.triu(out), np.triu(expected), atol=1e-9)
+
+
+@given(shapes, st.booleans(), st.integers(1, 3))
+def test_float32_scatter_and_its_probes(both_tiles, shape, weighted, threads):
+    data, weights, shift, expected = problem(shape, "rows", weighted)
+    vectors = np.random.default_rng(0).standard_normal((dense.PROBES, shape[1]))
+    out, probes = np.zeros_like(expected), dense.Probes(vectors, np.zeros_like(vectors))
+    groups = tiled.add_scatter(out, data, weights, shift, probes, Workspace(threads))
+    between = groups.means - np.average(groups.means, 0, groups.weights)
+    within = expected - (between.T * groups.weights) @ between
+    np.testing.assert_allclose(np.triu(out), np.triu(within), atol=2e-6 * shape[0])
+    np.testing.assert_allclose(probes.probed, vectors @ within, atol=1e-9)
+
+
+def test_columns_keep_their_own_precision_beside_far_larger_ones(both_tiles):
+    data, _, _, expected = problem((250, 70), "rows", False)
+    units = 2.0 ** np.random.default_rng(0).integers(-200, 200, 70)
+    data, out = data * units, np.zeros_like(expected)
+    data[:, 5] = 7
+    tiled.add_scatter(out, data, None, data[0], None, Workspace())
+    assert not out[5, 5:].any() and not out[:5, 5].any()
+    expected[5] = expected[:, 5] = 0
+    np.testing.assert_allclose(np.triu(out / units / units[:, None]), np.triu(expected), atol=1e-12)
+
+
+@pytest.mark.skipif(vector_bytes() != 64, reason="the tests above already run without AVX-512")
+def test_the_dense_kernels_compiled_for_avx2():
+    settings = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
+    chosen = "not paired and (scatter or product or precision)"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        __file__,
+        "-k",
+        chosen,
+    ]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
 
 
 @given(shapes, forms, st.booleans(), st.integers(1, 3), st.integers(1, 70), st.sampled_from("fd"))
@@ -84,6 +131,6 @@ def test_leading_eigenpairs(values):
 def test_every_float16_widens_exactly():
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     finite = np.isfinite(halves)
-    np.testing.assert_array_equal(dense._plain(halves[None], Workspace())[0], halves)
+    np.testing.assert_array_equal(tiled.plain(halves[None], Workspace())[0], halves)
     assert dense.all_finite(halves[finite])
     assert not any(dense.all_finite(value[None]) for value in halves[~finite][::97])

@@ -18,6 +18,7 @@ from .tasks import Budget
 OVERHEAD = 8 * MB  # threads, Dask's bookkeeping and the allocator's slack
 LANE_OVERHEAD = 2 * MB
 BLOCK_BYTES = 2**22
+MOST_BLOCK_ROWS = 2**17
 REMOTE_BAND_BYTES = 2**25
 SPARSE_BLOCK_ENTRIES = 700_000
 SPARSE_ENTRY_BYTES = 20  # in the copies that centring and the products make
@@ -90,7 +91,7 @@ class _Sizing:
             rows = SPARSE_BLOCK_ENTRIES // self.row_values
         else:
             rows = BLOCK_BYTES // (self.row_values * (2 if self.tiled else 8))
-        rows = min(rows, 2 * BLOCK_BYTES // max(1, self.demand.per_row), 2**15)
+        rows = min(rows, 2 * BLOCK_BYTES // max(1, self.demand.per_row), MOST_BLOCK_ROWS)
         return max(1, min(self.rows, max(rows, self.demand.rows)))
 
     def band_rows(self, block_rows: int) -> int:

@@ -115,13 +115,24 @@ class ChunkedArray(Array):
                 return None
             raise
 
-    def _decode(self, piece: _Piece, fetched: tuple[Bytes, Stored], space: Workspace) -> np.ndarray:
+    def _decode(
+        self,
+        piece: _Piece,
+        fetched: tuple[Bytes, Stored],
+        space: Workspace,
+        target: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """The piece's values, decoded straight into `target` if it has the chunk's layout."""
         (data, at), shape, inside = fetched, piece.shape, piece.inside
         if self.sliced:
             shape, inside = (extent(inside)[0], *shape[1:]), (slice(None), *inside[1:])
         size = math.prod(shape) * self.dtype.itemsize
+        into = None
+        if target is not None and target.nbytes == size:
+            target = target.transpose(self.order)
+            into = target.reshape(-1).view(np.uint8) if target.flags.c_contiguous else None
         try:
-            data = codecs.decode(data, at.codecs, size, self.dtype.itemsize, space)
+            data = codecs.decode(data, at.codecs, size, self.dtype.itemsize, space, into)
         except ValueError as error:
             corner = tuple(ticks[cell] for ticks, cell in zip(self.ticks, piece.cell, strict=True))
             raise ReadError(
@@ -161,7 +172,8 @@ class ChunkedArray(Array):
             for at in range(member, len(pieces), members):
                 piece = pieces[at]
                 fetched = ahead[at].result() if ahead else self._fetch(piece, session, space)
-                band[piece.target] = self._decode(piece, fetched, space) if fetched else self.fill
+                target = band[piece.target]  # NumPy skips the copy of an array onto itself
+                target[...] = self._decode(piece, fetched, space, target) if fetched else self.fill
                 absent += not fetched
             return absent
 

@@ -70,15 +70,29 @@ def _unshuffle(data: Bytes, itemsize: int, out: Bytes, space: Workspace) -> Byte
     return out
 
 
-def decode(data: Bytes, codecs: Sequence[str], size: int, itemsize: int, space: Workspace) -> Bytes:
-    """Undo `codecs`, listed as they were applied. Raises `ValueError` with the reason."""
+def decode(
+    data: Bytes,
+    codecs: Sequence[str],
+    size: int,
+    itemsize: int,
+    space: Workspace,
+    into: Bytes | None = None,
+) -> Bytes:
+    """Undo `codecs`, listed as they were applied. Raises `ValueError` with the reason.
+
+    The last stage writes to `into`, if that is given.
+    """
     for stage in reversed(range(len(codecs))):
         name = codecs[stage]
         if name in CHECKSUMS:
             data = strip_checksum(name, data)
             continue
         expected = size + CHECKSUM_BYTES * sum(map(codecs[:stage].count, CHECKSUMS))
-        out = space.buffer(f"decoded {stage}", [expected], np.uint8)
+        out = (
+            space.buffer(f"decoded {stage}", [expected], np.uint8)
+            if stage or into is None
+            else into
+        )
         if name in COMPRESSORS:
             try:
                 data = _decompress(name, data, out)

@@ -89,6 +89,15 @@ def is_dense(data: Matrix) -> bool:
     return isinstance(data, np.ndarray)
 
 
+def _route(space: Workspace) -> Any:
+    """The module that does this job's dense products."""
+    if not space.tiled:
+        return dense
+    from . import tiled
+
+    return tiled
+
+
 def to_dense(data: Matrix) -> Array:
     return data if is_dense(data) else data.toarray()
 
@@ -217,14 +226,14 @@ def add_scatter(
 ) -> Groups:
     """Add the scatter within groups of rows to the upper triangle of `out`."""
     if is_dense(data):
-        return dense.add_scatter(out, data, weights, shift, probes, space)
+        return _route(space).add_scatter(out, data, weights, shift, probes, space)
     rows, width = data.shape
     if space.compiled and probes is None and sparse.scatter_cost(data) < rows * width**2:
         centred = sparse.centre(data, weights, shift, space)
         sparse.add_scatter(out, centred, space)
         return centred.groups
     pieces = [
-        dense.add_scatter(
+        _route(space).add_scatter(
             out, data[at].toarray(), None if weights is None else weights[at], shift, probes, space
         )
         for at in dense.row_slices(rows, max(dense.SLAB_ROWS, DENSE_PIECE // width))
@@ -243,11 +252,15 @@ def add_product(
 ) -> Groups:
     """For the centred block Z, add Z.T @ Z @ basis to `out` and Z's column squares to `sums`."""
     if is_dense(data):
-        return dense.add_product(out, sums, data, weights, shift, basis, space)
+        return _route(space).add_product(out, sums, data, weights, shift, basis, space)
     centred = sparse.centre(data, weights, shift, space)
     sums += centred.squares
     sparse.add_product(out, centred, basis, space)
     return centred.groups
+
+
+def project_dense(data: Array, shift: Array, mean: Array, basis: Array, space: Workspace) -> Array:
+    return _route(space).project(data, shift, mean, basis, space)
 
 
 def project(
@@ -258,7 +271,7 @@ def project(
     `offset` lists the features whose centre is too far from zero to subtract after the product.
     """
     if is_dense(data):
-        return dense.project(data, shift, mean, basis, space)
+        return project_dense(data, shift, mean, basis, space)
     implicit = shift + mean
     if len(offset):
         values = data[:, offset].toarray() - shift[offset] - mean[offset]

@@ -1,13 +1,11 @@
 """Compiled rearrangements of bytes and values."""
 
 import numpy as np
-from numba import njit
 
-from .vectors import PANEL_BYTES, transpose_square
+from .compiling import kernel
+from .vectors import VECTOR_BYTES, transpose_square
 
 Array = np.ndarray
-
-kernel = njit(nogil=True, cache=True)
 
 
 @kernel
@@ -30,7 +28,7 @@ def unshuffle(planes: Array, out: Array) -> None:
 @kernel
 def transpose(out: Array, source: Array) -> None:
     """out = source.T, for floats of one dtype whose rows are contiguous."""
-    lanes = PANEL_BYTES // out.itemsize
+    lanes = VECTOR_BYTES // out.itemsize
     rows, columns = source.shape
     whole_rows, whole_columns = rows - rows % lanes, columns - columns % lanes
     out_step, step = out.strides[0] // out.itemsize, source.strides[0] // out.itemsize
@@ -50,11 +48,8 @@ def widen_halves(out: Array, halves: Array) -> None:
     bits = out.view(np.uint32)
     for i in range(len(out)):
         half = np.uint32(halves[i])
-        size = half & np.uint32(0x7FFF)
-        normal = (size << np.uint32(13)) + np.uint32(
-            (127 - 15 if size < 0x7C00 else 255 - 31) << 23
-        )
+        size, sign = half & np.uint32(0x7FFF), (half & np.uint32(0x8000)) << np.uint32(16)
+        bias = 127 - 15 if size < 0x7C00 else 255 - 31
+        normal = (size << np.uint32(13)) + np.uint32(bias << 23)
         subnormal = np.float32(np.float32(np.int32(size)) * np.float32(2.0**-24)).view(np.uint32)
-        bits[i] = (subnormal if size < 0x400 else normal) | (half & np.uint32(0x8000)) << np.uint32(
-            16
-        )
+        bits[i] = (subnormal if size < 0x400 else normal) | sign

@@ -1,277 +1,160 @@
-"""Compiled dense products that centre as they pack.
+"""The products of `dense.py` for large jobs, through our own tiles instead of BLAS."""
 
-Rows are centred in float64, rounded once into a buffer that stays in cache, multiplied in
-registers over at most a few hundred terms, and added into float64. The callers in `dense.py`
-own every shape: nothing here checks a bound.
-"""
+from typing import Any
 
 import numpy as np
-from numba import njit
 
-from .vectors import (
-    PANEL_BYTES,
-    TILE_PANELS,
-    TILE_ROWS,
-    add_tile_1,
-    add_tile_2,
-    add_tile_3,
-    prefetch,
-    store_panel,
+from ..sizes import ceil_div, round_up
+from . import dense_loops, layout
+from .dense import (
+    PROBES,
+    SLAB_ROWS,
+    THREAD_WORK,
+    Groups,
+    Probes,
+    padded,
+    read_only,
+    share_of,
+    weights_or_ones,
 )
+from .processor import has_spare_adders
+from .vectors import DOUBLES, VECTOR_BYTES
+from .workspace import CACHE_LINE, Workspace, aligned, quiet
 
 Array = np.ndarray
-Position = tuple[int, int, int]
 
-kernel = njit(nogil=True, cache=True, error_model="numpy")
-inner = njit(nogil=True, error_model="numpy")
-# Sums may be reordered only here: centring relies on the order of its two subtractions.
-summing = njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
-
-ROWS_AT_ONCE = 4
-ROWS_AHEAD = 4
-LEVEL_2_BYTES = 400_000
+NARROW_WIDTH = 32
+PAIRED_WIDTH = 128  # in narrower products, balancing the columns costs more than pairing saves
 
 
-@inner
-def _tile_width(panels_left: int) -> int:
-    """A tile of one panel wastes loads, so four panels are done as two and two."""
-    return 2 if panels_left == TILE_PANELS + 1 else min(panels_left, TILE_PANELS)
-
-
-@inner
-def _add_tile(
-    out: Array,
-    row: int,
-    column: int,
-    panels: int,
-    left: Array,
-    left_at: Position,
-    right: Array,
-    right_at: Position,
-    depth: int,
-    edge: Array,
-) -> None:
-    """Add one tile at out[row, column]; a tile that overhangs `out` goes through `edge`."""
-    width = panels * PANEL_BYTES // right.itemsize
-    rows, columns = min(TILE_ROWS, out.shape[0] - row), min(width, out.shape[1] - column)
-    inside = rows == TILE_ROWS and columns == width
-    target = out if inside else edge
-    at = (row * out.shape[1] + column if inside else 0, target.shape[1])
-    if not inside:
-        edge.fill(0.0)
-    for i in range(TILE_ROWS):  # so that they are in cache by the time the sums are ready
-        for j in range(0, width, PANEL_BYTES // 8):
-            prefetch(target, at[0] + i * at[1] + j)
-    if panels == 1:
-        add_tile_1(target, at, left, left_at, right, right_at, depth)
-    elif panels == 2:
-        add_tile_2(target, at, left, left_at, right, right_at, depth)
+def plain(block: Array, space: Workspace) -> Array:
+    """The block as read-only, row-major, native floats: the only form that is compiled for."""
+    dtype = np.dtype(np.float32 if np.can_cast(block.dtype, np.float32) else np.float64)
+    ready = block.dtype == dtype and block.flags.aligned
+    if ready and block.flags.c_contiguous:
+        return read_only(block)
+    staged = space.buffer("plain", block.shape, dtype)
+    if ready and block.strides[0] == block.itemsize and block.strides[1] % block.itemsize == 0:
+        layout.transpose(staged, read_only(block.T))
+    elif block.dtype == np.float16 and block.flags.c_contiguous and block.flags.aligned:
+        layout.widen_halves(staged.reshape(-1), read_only(block.reshape(-1).view(np.uint16)))
     else:
-        add_tile_3(target, at, left, left_at, right, right_at, depth)
-    if not inside:
-        for i in range(rows):
-            for j in range(columns):
-                out[row + i, column + j] += edge[i, j]
+        np.copyto(staged, block)
+    return read_only(staged)
 
 
-@inner
-def _edge() -> Array:
-    return np.empty((TILE_ROWS, TILE_PANELS * PANEL_BYTES // 4))
+def slab_buffers(width: int, dtype: Any, space: Workspace) -> tuple[Array, Array | None]:
+    """Room for a slab in panels, and for its balance if its tiles are to be paired."""
+    lanes = VECTOR_BYTES // np.dtype(dtype).itemsize
+    panels = ceil_div(width, lanes)
+    # Up to a multiple of 3, and an odd count so that panels do not all share their cache sets.
+    packed = space.buffer("packed", (panels, SLAB_ROWS + 3, lanes), dtype)
+    paired = has_spare_adders() and width >= PAIRED_WIDTH
+    return packed, space.buffer("balance", (2, panels * lanes)) if paired else None
 
 
-@inner
-def _mean(block: Array, weights: Array, shift: Array, mean: Array) -> float:
-    """The weighted mean of block - shift, into `mean`; returns the total weight."""
-    rows, width = block.shape
-    mean.fill(0.0)
-    total = 0.0
-    for i in range(0, rows - 3, 4):
-        a, b, c, e = block[i], block[i + 1], block[i + 2], block[i + 3]
-        wa, wb, wc, we = weights[i], weights[i + 1], weights[i + 2], weights[i + 3]
-        total += (wa + wb) + (wc + we)
-        for j in range(width):
-            s = shift[j]
-            mean[j] += (wa * (a[j] - s) + wb * (b[j] - s)) + (wc * (c[j] - s) + we * (e[j] - s))
-    for i in range(rows - rows % 4, rows):
-        total += weights[i]
-        for j in range(width):
-            mean[j] += weights[i] * (block[i, j] - shift[j])
-    for j in range(width):
-        mean[j] /= total
-    return total
-
-
-@njit(inline="always")
-def _centre(row: Array, shift: Array, mean: Array, root: float, out: Array) -> None:
-    for j in range(len(row)):
-        out[j] = ((row[j] - shift[j]) - mean[j]) * root
-
-
-@summing
-def _add_probed(rows: Array, probes: Array, probed: Array) -> None:
-    """probed += probes @ rows.T @ rows, for four rows and an even number of probes."""
-    a, b, c, e = rows[0], rows[1], rows[2], rows[3]
-    for p in range(0, len(probes), 2):
-        u, v = probes[p], probes[p + 1]
-        au = bu = cu = eu = av = bv = cv = ev = 0.0
-        for j in range(len(u)):
-            au += a[j] * u[j]
-            bu += b[j] * u[j]
-            cu += c[j] * u[j]
-            eu += e[j] * u[j]
-            av += a[j] * v[j]
-            bv += b[j] * v[j]
-            cv += c[j] * v[j]
-            ev += e[j] * v[j]
-        to_u, to_v = probed[p], probed[p + 1]
-        for j in range(len(u)):
-            aj, bj, cj, ej = a[j], b[j], c[j], e[j]
-            to_u[j] += au * aj + bu * bj + cu * cj + eu * ej
-            to_v[j] += av * aj + bv * bj + cv * cj + ev * ej
-
-
-@inner
-def _add_triangle(out: Array, packed: Array, depth: int, member: int, members: int) -> None:
-    """Add this member's tile rows of the upper triangle of packed.T @ packed."""
-    panels, capacity, _ = packed.shape
-    lanes = PANEL_BYTES // packed.itemsize
-    step = capacity * lanes
-    group = max(1, LEVEL_2_BYTES // (capacity * PANEL_BYTES * TILE_PANELS)) * TILE_PANELS
-    edge = _edge()
-    for first in range(0, panels, group):
-        last = min(panels, first + group)
-        for row in range(member * TILE_ROWS, min(last * lanes, len(out)), members * TILE_ROWS):
-            left = (row // lanes * step + row % lanes, 1, lanes)
-            panel = max(first, row // lanes)
-            while panel < last:
-                width = _tile_width(last - panel)
-                right = (panel * step, step, lanes)
-                _add_tile(out, row, panel * lanes, width, packed, left, packed, right, depth, edge)
-                panel += width
-
-
-@kernel
 def add_scatter(
     out: Array,
     block: Array,
-    weights: Array,
+    weights: Array | None,
     shift: Array,
-    slab: int,
-    totals: Array,
-    means: Array,
-    probes: Array,
-    probed: Array,
-    rows: Array,
-    packed: Array,
-    member: int,
-    members: int,
-) -> None:
-    """Add the scatter of each `slab` rows about their own mean to the upper triangle of `out`.
+    probes: Probes | None,
+    space: Workspace,
+) -> Groups:
+    block = plain(block, space)
+    rows, width = block.shape
+    if 2 * width <= NARROW_WIDTH < rows and weights is None and probes is None:
+        return _add_narrow_scatter(out, block, shift, space)
+    row_weights, slabs = weights_or_ones(weights, rows), ceil_div(rows, SLAB_ROWS)
 
-    `totals` and `means` receive each slab's weight and mean. Every member packs every slab, which
-    spares them a barrier, but multiplies only its own rows of `out` and probes its own slabs.
-    """
-    panels, capacity, _ = packed.shape
-    lanes = PANEL_BYTES // packed.itemsize
-    rows.fill(0.0)
-    for index in range(len(totals)):
-        values = block[index * slab : (index + 1) * slab]
-        slab_weights = weights[index * slab : (index + 1) * slab]
-        mean = means[index]
-        totals[index] = _mean(values, slab_weights, shift, mean)
-        for first in range(0, len(values), ROWS_AT_ONCE):
-            for i in range(ROWS_AT_ONCE):
-                if first + i < len(values):
-                    root = np.sqrt(slab_weights[first + i])
-                    _centre(values[first + i], shift, mean, root, rows[i])
-                else:
-                    rows[i].fill(0.0)
-            for panel in range(panels):
-                for i in range(ROWS_AT_ONCE):
-                    to = (panel * capacity + first + i) * lanes
-                    store_panel(packed, to, rows, i * rows.shape[1] + panel * lanes)
-            if index % members == member:
-                _add_probed(rows, probes, probed)
-        _add_triangle(out, packed, len(values), member, members)
+    def work(own: Workspace, member: int, members: int) -> tuple[Groups, Array]:
+        packed, balance = slab_buffers(width, np.float32 if probes else np.float64, own)
+        full_width = len(packed) * packed.shape[2]
+        totals, means = np.empty(slabs), aligned((slabs, full_width))
+        vectors, probed, centred = aligned((3, PROBES if probes else 0, full_width))
+        if probes:
+            vectors[:, :width] = probes.vectors
+        dense_loops.add_scatter(
+            out,
+            block,
+            row_weights,
+            shift,
+            totals,
+            means,
+            vectors,
+            probed,
+            centred,
+            packed,
+            balance,
+            member,
+            members,
+        )
+        return Groups(totals, means[:, :width]), probed[:, :width]
 
-
-@inner
-def _add_product(out: Array, left: Array, steps: tuple[int, int], right: Array, depth: int) -> None:
-    """out += L @ right[:depth], where L[i, k] lies at i * steps[0] + k * steps[1] in `left`."""
-    lanes = PANEL_BYTES // right.itemsize
-    panels = -(-out.shape[1] // lanes)
-    edge = _edge()
-    panel = 0
-    while panel < panels:
-        width = _tile_width(panels - panel)
-        right_at = (panel * lanes, lanes, right.shape[1])
-        for row in range(0, len(out), TILE_ROWS):
-            left_at = (row * steps[0], steps[0], steps[1])
-            _add_tile(out, row, panel * lanes, width, left, left_at, right, right_at, depth, edge)
-        panel += width
+    results = space.share(work, min(width // 32, int(rows * width**2 / THREAD_WORK)))
+    if probes:
+        probes.probed[:] += sum(probed for _, probed in results)
+    return results[0][0]
 
 
-@inner
-def _pack_strip(
-    block: Array, roots: Array, shift: Array, mean: Array, first: int, last: int, strip: Array
-) -> None:
-    shift, mean = shift[first:last], mean[first:last]
-    for i in range(len(block)):
-        # The processor does not foresee the jump from one short run to the next.
-        for j in range(first, last, PANEL_BYTES // block.itemsize):
-            prefetch(block, (i + ROWS_AHEAD) * block.shape[1] + j)
-        _centre(block[i][first:last], shift, mean, roots[i], strip[i])
+def _add_narrow_scatter(out: Array, block: Array, shift: Array, space: Workspace) -> Groups:
+    """Rows too short to fill a register are taken several at a time, as one wider row."""
+    width = block.shape[1]
+    count = NARROW_WIDTH // width
+    whole, wide = len(block) - len(block) % count, np.zeros((count * width, count * width))
+    joined = block[:whole].reshape(-1, len(wide))
+    groups = add_scatter(wide, joined, None, np.tile(shift, count), None, space)
+    out += np.einsum("aiaj->ij", wide.reshape(count, width, count, width))
+    # Each row that is left over is a group of its own.
+    weights = np.concatenate([groups.weights.repeat(count), np.ones(len(block) - whole)])
+    return Groups(weights, np.concatenate([groups.means.reshape(-1, width), block[whole:] - shift]))
 
 
-@kernel
-def add_scores(
+def _strip(space: Workspace, dtype: np.dtype) -> Array:
+    strip = space.buffer("strip", (SLAB_ROWS, SLAB_ROWS + CACHE_LINE // dtype.itemsize), dtype)
+    strip.fill(0)  # tiles read past the data, and stale denormals there would be slow
+    return strip
+
+
+def _scores(
+    block: Array, roots: Array, shift: Array, mean: Array, basis: Array, space: Workspace
+) -> Array:
+    out = space.buffer("scores", (len(block), basis.shape[1]))
+
+    def work(own: Workspace, member: int, members: int) -> None:
+        rows, strip = share_of(len(block), member, members), _strip(own, basis.dtype)
+        out[rows] = 0
+        dense_loops.add_scores(out[rows], block[rows], roots[rows], shift, mean, basis, strip)
+
+    space.share(work, min(len(block) // 8, int(len(block) * basis.size / THREAD_WORK)))
+    return out
+
+
+def project(block: Array, shift: Array, mean: Array, basis: Array, space: Workspace) -> Array:
+    return _scores(plain(block, space), np.ones(len(block)), shift, mean, basis, space)
+
+
+def add_product(
     out: Array,
+    sums: Array,
     block: Array,
-    roots: Array,
+    weights: Array | None,
     shift: Array,
-    mean: Array,
     basis: Array,
-    strip: Array,
-    strip_width: int,
-) -> None:
-    """out += Z @ basis, where Z = roots * (block - shift - mean), one cached strip at a time."""
-    for top in range(0, len(block), len(strip)):
-        rows = slice(top, top + len(strip))
-        for first in range(0, block.shape[1], strip_width):
-            last = min(first + strip_width, block.shape[1])
-            _pack_strip(block[rows], roots[rows], shift, mean, first, last, strip)
-            _add_product(out[rows], strip, (strip.shape[1], 1), basis[first:last], last - first)
+    space: Workspace,
+) -> Groups:
+    block, (rows, width) = plain(block, space), block.shape
+    row_weights = weights_or_ones(weights, rows)
+    roots, mean = np.sqrt(row_weights), aligned([round_up(width, DOUBLES)])
+    total = dense_loops.weighted_mean(block, row_weights, shift, 0, rows, mean)
+    with quiet():
+        scores = padded(_scores(block, roots, shift, mean, basis, space), basis.dtype)
 
+    def work(own: Workspace, member: int, members: int) -> None:
+        columns, strip = share_of(width, member, members), _strip(own, basis.dtype)
+        dense_loops.add_loadings(
+            out, sums, block, roots, shift, mean, scores, strip, columns.start, columns.stop
+        )
 
-@kernel
-def add_loadings(
-    out: Array,
-    squares: Array,
-    block: Array,
-    roots: Array,
-    shift: Array,
-    mean: Array,
-    scores: Array,
-    strip: Array,
-    strip_width: int,
-    start: int,
-    stop: int,
-) -> None:
-    """For features start:stop, out += Z.T @ scores and squares += the column sums of Z²."""
-    for top in range(0, len(block), len(strip)):
-        rows = slice(top, top + len(strip))
-        depth = len(roots[rows])
-        for first in range(start, stop, strip_width):
-            last = min(first + strip_width, stop)
-            _pack_strip(block[rows], roots[rows], shift, mean, first, last, strip)
-            _add_product(out[first:last], strip, (1, strip.shape[1]), scores[rows], depth)
-            sums = squares[first:last]
-            for i in range(depth):
-                row = strip[i]
-                for j in range(last - first):
-                    sums[j] += np.float64(row[j]) ** 2
-
-
-@kernel
-def column_means(block: Array, weights: Array, shift: Array, mean: Array) -> float:
-    return _mean(block, weights, shift, mean)
+    space.share(work, int(rows * basis.size / THREAD_WORK))
+    return Groups(np.array([total]), mean[None, :width])

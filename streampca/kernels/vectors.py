@@ -1,23 +1,54 @@
-"""The vector primitives that numba does not find by itself.
+"""A register of float64 as a numba type, for loops that numba does not vectorise well itself.
 
-A *panel* is 64 bytes of neighbouring columns: one AVX-512 register. A *tile* is the block of a
-product that stays in registers while it is summed: 8 rows by up to 3 panels.
+Positions count elements from the start of an array, whatever its shape, and nothing checks them.
 """
 
-from functools import partial
+import operator
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, models, overload, register_model
 
-PANEL_BYTES = 64
-TILE_ROWS = 8
-TILE_PANELS = 3
+from .processor import vector_bytes
+
+VECTOR_BYTES = vector_bytes() or 16
+DOUBLES = VECTOR_BYTES // 8
+
+Vector = Any
 
 
-def _offset(builder: Any, start: Any, *terms: tuple[Any, Any]) -> Any:
+class _VectorType(types.Type):
+    pass
+
+
+_VECTOR = _VectorType("vector")
+_LLVM_VECTOR = ir.VectorType(ir.DoubleType(), DOUBLES)
+_LANE = ir.IntType(32)
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _LLVM_VECTOR)
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _suffix(vector: Any) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def _lanes(numbers: Any) -> Any:
+    numbers = list(numbers)
+    return ir.Constant(ir.VectorType(_LANE, len(numbers)), numbers)
+
+
+def emit_offset(builder: Any, start: Any, *terms: tuple[Any, Any]) -> Any:
     """start + the sum of step × count."""
     for step, count in terms:
         count = step.type(count) if isinstance(count, int) else count
@@ -25,43 +56,128 @@ def _offset(builder: Any, start: Any, *terms: tuple[Any, Any]) -> Any:
     return start
 
 
-def _multiply_add(builder: Any, running: Any, left: Any, right: Any) -> None:
-    vector = left.type
-    name = f"llvm.fmuladd.v{vector.count}{vector.element.intrinsic_name}"
-    fused = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(vector, [vector] * 3), name
-    )
-    builder.store(builder.call(fused, [left, right, builder.load(running)]), running)
+def emit_splat(builder: Any, value: Any, lanes: int) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, lanes), None)
+    single = builder.insert_element(empty, value, _LANE(0))
+    return builder.shuffle_vector(single, single, _lanes([0] * lanes))
 
 
-class _Memory:
-    """Emits loads and stores at element offsets from the start of an array."""
+def emit_multiply_add(builder: Any, left: Any, right: Any, running: Any) -> Any:
+    return _call(builder, f"llvm.fmuladd.{_suffix(left.type)}", left.type, left, right, running)
+
+
+def emit_widen(builder: Any, vector: Any) -> Any:
+    return builder.fpext(vector, ir.VectorType(ir.DoubleType(), vector.type.count))
+
+
+class Memory:
+    """Emits loads and stores for one array."""
 
     def __init__(self, context: Any, builder: Any, array_type: Any, array: Any) -> None:
         self.builder = builder
-        self.start = context.make_array(array_type)(context, builder, array).data
+        fields = context.make_array(array_type)(context, builder, array)
+        self.start, self.shape = fields.data, fields.shape
         self.element = context.get_data_type(array_type.dtype)
-        self.bits = array_type.dtype.bitwidth
+        self.lanes = VECTOR_BYTES * 8 // array_type.dtype.bitwidth
 
-    def _pointer(self, offset: Any, lanes: int) -> Any:
+    def pointer(self, at: Any, lanes: int) -> Any:
         vector = ir.VectorType(self.element, lanes)
-        return self.builder.bitcast(self.builder.gep(self.start, [offset]), vector.as_pointer())
+        return self.builder.bitcast(self.builder.gep(self.start, [at]), vector.as_pointer())
 
-    def load(self, offset: Any, lanes: int) -> Any:
-        return self.builder.load(self._pointer(offset, lanes), align=1)
+    def load(self, at: Any, lanes: int) -> Any:
+        return self.builder.load(self.pointer(at, lanes), align=1)
 
-    def store(self, offset: Any, vector: Any) -> None:
-        self.builder.store(vector, self._pointer(offset, vector.type.count), align=1)
+    def store(self, at: Any, vector: Any) -> None:
+        self.builder.store(vector, self.pointer(at, vector.type.count), align=1)
 
-    def add(self, offset: Any, vector: Any) -> None:
-        lanes = vector.type.count
-        wide = self.builder.fpext(vector, ir.VectorType(self.element, lanes))
-        self.store(offset, self.builder.fadd(self.load(offset, lanes), wide))
+    def broadcast(self, at: Any, lanes: int) -> Any:
+        value = self.builder.load(self.builder.gep(self.start, [at]))
+        return emit_splat(self.builder, value, lanes)
 
-    def broadcast(self, offset: Any, lanes: int) -> Any:
-        single = self.load(offset, 1)
-        first_lane = ir.Constant(ir.VectorType(ir.IntType(32), lanes), None)
-        return self.builder.shuffle_vector(single, single, first_lane)
+
+@intrinsic
+def load(_typing: Any, array: Any, at: Any) -> Any:
+    """A vector from an array of floats."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return emit_widen(builder, Memory(context, builder, array, args[0]).load(args[1], DOUBLES))
+
+    return _VECTOR(array, types.intp), emit
+
+
+@intrinsic
+def load_first(_typing: Any, array: Any, at: Any, count: Any) -> Any:
+    """Like `load`, but it reads at most `count` values, and the other lanes are zero."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        memory = Memory(context, builder, array, args[0])
+        zeros = ir.Constant(ir.VectorType(memory.element, DOUBLES), None)
+        limit = emit_splat(builder, builder.trunc(args[2], _LANE), DOUBLES)
+        mask = builder.icmp_signed("<", _lanes(range(DOUBLES)), limit)
+        name, pointer = (
+            f"llvm.masked.load.{_suffix(zeros.type)}.p0",
+            memory.pointer(args[1], DOUBLES),
+        )
+        return emit_widen(builder, _call(builder, name, zeros.type, pointer, _LANE(1), mask, zeros))
+
+    return _VECTOR(array, types.intp, types.intp), emit
+
+
+@intrinsic
+def store(_typing: Any, array: Any, at: Any, vector: Any) -> Any:
+    """Round a vector into an array of floats."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        memory = Memory(context, builder, array, args[0])
+        memory.store(args[1], builder.fptrunc(args[2], ir.VectorType(memory.element, DOUBLES)))
+
+    return types.void(array, types.intp, _VECTOR), emit
+
+
+@intrinsic
+def splat(_typing: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return emit_splat(builder, args[0], DOUBLES)
+
+    return _VECTOR(types.float64), emit
+
+
+@intrinsic
+def multiply_add(_typing: Any, left: Any, right: Any, running: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return emit_multiply_add(builder, *args)
+
+    return _VECTOR(_VECTOR, _VECTOR, _VECTOR), emit
+
+
+@intrinsic
+def total(_typing: Any, vector: Any) -> Any:
+    """The sum of the lanes, in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sums = args[0]
+        for bit in range(DOUBLES.bit_length() - 1):
+            partners = _lanes(lane ^ 1 << bit for lane in range(DOUBLES))
+            sums = builder.fadd(sums, builder.shuffle_vector(sums, sums, partners))
+        return sums
+
+    return _VECTOR(_VECTOR), emit
+
+
+def _define(symbol: Any, instruction: str) -> None:
+    @intrinsic
+    def apply(_typing: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return getattr(builder, instruction)(*args)
+
+        return _VECTOR(_VECTOR, _VECTOR), emit
+
+    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _VECTOR else None)
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")
 
 
 @intrinsic
@@ -69,105 +185,35 @@ def prefetch(_typing: Any, array: Any, at: Any) -> Any:
     """Start loading the cache line of an element, which need not exist."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.gep(_Memory(context, builder, array, args[0]).start, [args[1]])
-        flag = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        address = builder.gep(Memory(context, builder, array, args[0]).start, [args[1]])
         # For reading, to be kept in every level of cache, and data rather than code.
-        builder.call(hint, [builder.bitcast(address, cgutils.voidptr_t), flag(0), flag(3), flag(1)])
+        flags = _LANE(0), _LANE(3), _LANE(1)
+        pointer = builder.bitcast(address, cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *flags)
 
     return types.void(array, types.intp), emit
-
-
-@intrinsic
-def store_panel(_typing: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
-    """Round one panel's worth of float64 `source[at:]` into `target[to:]`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        packed = _Memory(context, builder, target, args[0])
-        lanes = PANEL_BYTES * 8 // packed.bits
-        values = _Memory(context, builder, source, args[2]).load(args[3], lanes)
-        packed.store(args[1], builder.fptrunc(values, ir.VectorType(packed.element, lanes)))
-
-    return types.void(target, types.intp, source, types.intp), emit
 
 
 @intrinsic
 def transpose_square(
     _typing: Any, target: Any, to: Any, target_step: Any, source: Any, at: Any, source_step: Any
 ) -> Any:
-    """Transpose a square that is one panel wide, in registers. Steps are between its rows."""
+    """Transpose a square that is one register wide. Steps are between its rows."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        out = _Memory(context, builder, target, args[0])
-        stored = _Memory(context, builder, source, args[3])
-        lanes = PANEL_BYTES * 8 // out.bits
-        half = lanes // 2
+        out = Memory(context, builder, target, args[0])
+        stored = Memory(context, builder, source, args[3])
+        lanes, half = out.lanes, out.lanes // 2
         zipped = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
-        masks = [
-            ir.Constant(ir.VectorType(ir.IntType(32), lanes), [lane + skip for lane in zipped])
-            for skip in (0, half)
-        ]
-        rows = [stored.load(_offset(builder, args[4], (args[5], i)), lanes) for i in range(lanes)]
+        masks = [_lanes(lane + skip for lane in zipped) for skip in (0, half)]
+        starts = (emit_offset(builder, args[4], (args[5], i)) for i in range(lanes))
+        rows = [stored.load(start, lanes) for start in starts]
         # Interleaving the two halves log₂(lanes) times is a transposition.
         for _ in range(half.bit_length()):
             pairs = zip(rows[:half], rows[half:], strict=True)
             rows = [builder.shuffle_vector(a, b, mask) for a, b in pairs for mask in masks]
         for i, row in enumerate(rows):
-            out.store(_offset(builder, args[1], (args[2], i)), row)
+            out.store(emit_offset(builder, args[1], (args[2], i)), row)
 
     index = types.intp
     return types.void(target, index, index, source, index, index), emit
-
-
-def _tile_adder(panels: int) -> Any:
-    """Build `add(out, out_at, left, left_at, right, right_at, depth)` for a tile width.
-
-    It does out[i, j] += sum over k < depth of left[i, k] * right[k, j]. The sum is in the inputs'
-    precision and `out` is float64. Positions are in elements: `out_at` is (start, row step),
-    `left_at` is (start, row step, k step) and `right_at` is (start, panel step, k step).
-    """
-
-    @intrinsic
-    def add(
-        _typing: Any,
-        out: Any,
-        out_at: Any,
-        left: Any,
-        left_at: Any,
-        right: Any,
-        right_at: Any,
-        depth: Any,
-    ) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            total, a, b = (_Memory(context, builder, signature.args[i], args[i]) for i in (0, 2, 4))
-            total_at, a_at, b_at = (cgutils.unpack_tuple(builder, args[i]) for i in (1, 3, 5))
-            lanes = PANEL_BYTES * 8 // b.bits
-            vector = ir.VectorType(b.element, lanes)
-            offset = partial(_offset, builder)
-            sums = {
-                (i, p): cgutils.alloca_once_value(builder, ir.Constant(vector, None))
-                for i in range(TILE_ROWS)
-                for p in range(panels)
-            }
-            with cgutils.for_range(builder, args[6]) as loop:
-                k = loop.index
-                columns = [
-                    b.load(offset(b_at[0], (b_at[1], p), (b_at[2], k)), lanes)
-                    for p in range(panels)
-                ]
-                for i in range(TILE_ROWS):
-                    factor = a.broadcast(offset(a_at[0], (a_at[1], i), (a_at[2], k)), lanes)
-                    for p, column in enumerate(columns):
-                        _multiply_add(builder, sums[i, p], factor, column)
-            for (i, p), tile_sum in sums.items():
-                at = offset(total_at[0], (total_at[1], i), (total_at[1].type(lanes), p))
-                total.add(at, builder.load(tile_sum))
-
-        pair, triple = types.UniTuple(types.intp, 2), types.UniTuple(types.intp, 3)
-        return types.void(out, pair, left, triple, right, triple, types.intp), emit
-
-    return add
-
-
-add_tile_1, add_tile_2, add_tile_3 = (_tile_adder(width + 1) for width in range(TILE_PANELS))

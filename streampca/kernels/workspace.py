@@ -5,22 +5,16 @@ import mmap
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
+from .processor import vector_bytes
+
 T = TypeVar("T")
 CACHE_LINE = 64
 MAPPED_BYTES = 2**22
-
-
-@cache
-def has_wide_vectors() -> bool:
-    """Whether this processor has the 32 AVX-512 registers that a tile occupies."""
-    import llvmlite.binding
-
-    return bool(llvmlite.binding.get_host_cpu_features().get("avx512f"))
 
 
 def aligned(shape: Sequence[int], dtype: Any = np.float64) -> np.ndarray:
@@ -63,7 +57,7 @@ class Workspace:
     @property
     def tiled(self) -> bool:
         """Whether dense products use our own tiles instead of BLAS."""
-        return self.compiled and has_wide_vectors()
+        return self.compiled and bool(vector_bytes())
 
     @cached_property
     def inner(self) -> "Workspace":

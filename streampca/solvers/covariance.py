@@ -193,7 +193,7 @@ def audited(
 def solve(job: Job) -> Solution:
     problem, options = job.problem, job.options
     trial = None
-    if problem.float32_allowed and job.estimate.budget.large and problem.width >= 16:
+    if problem.float32_allowed and job.estimate.budget.large:
         count = options.count(min(problem.rows, problem.width))
         trial = Trial(count, options.share, problem.rows, options.scale, problem.features.factor)
 

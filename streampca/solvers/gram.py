@@ -301,7 +301,7 @@ def _left_vectors(job: Job, rows: int, run: Any) -> tuple[Array, str]:
     problem, options = job.problem, job.options
     count = min(rows, options.count(min(rows, problem.width)))
     plain = ModelOptions(options.share or count, center=False, ddof=0)
-    single = problem.float32_allowed and job.estimate.budget.large and rows >= 16
+    single = problem.float32_allowed and job.estimate.budget.large
     found = covariance.audited(
         lambda name, trial: run(name, trial, None)[0].gram,
         lambda data: Scaling.of(data, plain, None),

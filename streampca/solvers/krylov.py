@@ -12,7 +12,7 @@ from ..kernels.workspace import quiet
 from ..model import Spectrum, wanted
 from ..scaling import Scaling
 from ..summaries.accumulator import Accumulator
-from ..summaries.audit import TOLERANCE
+from ..summaries.audit import TOLERANCE, in_float32_range
 from ..summaries.product import Product
 from .job import Job, Solution
 from .krylov_sizes import estimate as estimate
@@ -80,13 +80,6 @@ class _Operator:
         data = self.job.accumulate(f"step {step}", self._make(block, single))
         self.scaling = self.job.scaling(data)
         return self._product(data, block)
-
-
-def _in_float32_range(scaling: Scaling, scaled: bool) -> bool:
-    spread = np.sqrt(scaling.squares[scaling.active] / scaling.weight)
-    return not len(spread) or (
-        (spread.min() if scaled else spread.max()) > 1e-12 and spread.max() < 1e12
-    )
 
 
 def _start(job: Job, operator: _Operator, rng: np.random.Generator) -> State:
@@ -169,9 +162,9 @@ def solve(job: Job) -> Solution:
         product, scaling = operator(state.block, state.single, state.step), operator.scaling
         assert scaling is not None
         state = replace(state, step=state.step + 1, fresh=state.fresh + 1)
-        if state.single and not (
-            _in_float32_range(scaling, options.scale) and np.isfinite(product).all()
-        ):
+        spread = np.sqrt(scaling.squares[scaling.active] / scaling.weight)
+        in_range = in_float32_range(spread, options.scale) and np.isfinite(product).all()
+        if state.single and not in_range:
             state.single = False
             _begin_anew(state, state.block, rng)
         else:

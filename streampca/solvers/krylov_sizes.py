@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..errors import MemoryLimitError
 from ..execution.budgets import NUMBA_BYTES, Demand, decodings, with_cache
 from ..execution.tasks import Budget
-from ..kernels.workspace import has_wide_vectors
+from ..kernels.processor import vector_bytes
 from ..sizes import round_up
 from . import job as costs
 from .job import Estimate, Problem
@@ -25,7 +25,7 @@ def _demand(problem: Problem, block: int, capacity: int) -> Demand:
     held = 8 * width * capacity + 24 * capacity**2 + costs.VECTOR_BYTES * width
     flops = EXPECTED_STEPS * 4 * problem.values * block * (4 if source.sparse else 1)
     roomy = problem.values > 10**8 and problem.machine.memory >= 2 * NUMBA_BYTES
-    tiled = roomy and has_wide_vectors()  # BLAS returns each product anew
+    tiled = roomy and bool(vector_bytes())  # BLAS returns each product anew
     return Demand(
         seconds=flops * costs.BLAS_PRODUCT,
         state=one + 32 * width,

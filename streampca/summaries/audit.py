@@ -11,16 +11,23 @@ import numpy as np
 
 from ..kernels import blocks
 from ..kernels.blocks import Matrix
-from ..kernels.dense import SLAB_ROWS, Probes, squares
+from ..kernels.dense import PROBES, SLAB_ROWS, Probes, squares
 from ..kernels.workspace import quiet
 
 Array = np.ndarray
 
 TOLERANCE = 1e-5
-PROBES = 4
 SAFETY = 4  # four probes underestimate a norm by this much less than once in a hundred times
 SLAB_ERROR = 2e-7  # measured rounding of one slab's product, relative to its Frobenius norm
 MOST_COMPONENTS = 256
+AUDITED_WIDTH = 40  # in narrower products, the probes cost more than float32 saves
+
+
+def in_float32_range(spread: Array, scaled: bool) -> bool:
+    """Whether features with these standard deviations have products that float32 can hold."""
+    if not len(spread):
+        return True
+    return bool((spread.min() if scaled else spread.max()) > 1e-12 and spread.max() < 1e12)
 
 
 @dataclass(eq=False)
@@ -63,34 +70,31 @@ class Trial:
 
     def probes(self, data: Matrix) -> tuple[Probes, Array] | None:
         """Probes and their scale if float32 is worth trying."""
-        wanted = min(max(256, 3 * min(self.count, MOST_COMPONENTS)), data.shape[0])
-        if not blocks.is_dense(data) or (self.count > MOST_COMPONENTS and not self.share):
+        too_many = self.count > MOST_COMPONENTS and not self.share
+        if too_many or data.shape[1] < AUDITED_WIDTH or not blocks.is_dense(data):
             return None
+        size = min(max(256, 3 * min(self.count, MOST_COMPONENTS)), len(data))
         with quiet():
-            sample = data[:: data.shape[0] // wanted][:wanted].astype(np.float64)
+            sample = data[:: len(data) // size][:size].astype(np.float64)
             sample -= sample[0].copy()
             sample -= sample.mean(axis=0)
-            spread = np.sqrt(squares(sample) / len(sample))
-            probe_scale = (
-                1 / np.where(spread > 0, spread, 1) if self.scale else np.ones(len(spread))
-            )
-            if (
-                not (spread[spread > 0].min(initial=1) if self.scale else spread.max()) > 1e-14
-                or not spread.max() < 1e14
-            ):
-                return None
+            spread = np.sqrt(squares(sample) / size)
+        if not in_float32_range(spread[spread > 0], self.scale):
+            return None
+        probe_scale = 1 / np.where(spread > 0, spread, 1) if self.scale else np.ones(len(spread))
         sample *= probe_scale * (1 if self.factor is None else self.factor)
-        values = np.linalg.eigvalsh(
-            min(sample, sample.T, key=len) @ min(sample, sample.T, key=len).T
-        )[::-1]
-        count = (
-            int(np.searchsorted(values.cumsum(), self.share * values.sum())) + 1
-            if self.share
-            else self.count
-        )
-        norm = np.sqrt((values**2).sum() + values.sum() ** 2 / SLAB_ROWS)
-        expected = SAFETY * SLAB_ERROR * norm / np.sqrt(len(spread) * max(1, self.rows / SLAB_ROWS))
-        if count > len(values) or not 1.5 * expected < TOLERANCE * values[count - 1]:
+        if not self._would_pass(sample):
             return None
         normal = np.random.default_rng(0).standard_normal((PROBES, len(spread)))
         return Probes(normal * probe_scale, np.zeros(normal.shape)), probe_scale
+
+    def _would_pass(self, sample: Array) -> bool:
+        short = min(sample, sample.T, key=len)
+        values = np.linalg.eigvalsh(short @ short.T)[::-1]
+        count = self.count
+        if self.share:
+            count = int(np.searchsorted(values.cumsum(), self.share * values.sum())) + 1
+        norm = np.sqrt((values**2).sum() + values.sum() ** 2 / SLAB_ROWS)
+        terms = sample.shape[1] * max(1, self.rows / SLAB_ROWS)
+        expected = SAFETY * SLAB_ERROR * norm / np.sqrt(terms)
+        return count <= len(values) and bool(1.5 * expected < TOLERANCE * values[count - 1])

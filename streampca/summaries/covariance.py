@@ -99,7 +99,9 @@ class RotatedCovariance(Variances):
 
     def _add_within(self, data: Matrix, weights: Array | None, space: Workspace) -> Groups:
         self.rotated.update(
-            dense.project(data, self.shift, self.remainder, self.basis, space), weights, space
+            blocks.project_dense(data, self.shift, self.remainder, self.basis, space),
+            weights,
+            space,
         )
         return super()._add_within(data, weights, space)
 

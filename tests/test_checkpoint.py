@@ -1,10 +1,12 @@
 """`checkpoint=`: a fit that was stopped resumes, and only the same fit does."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -268,3 +270,30 @@ def test_success_removes_its_own_drafts_and_nothing_else(checkpoint):
         checkpoint.with_name(name).touch()
     streampca.fit(TALL, 3, checkpoint=checkpoint)
     assert sorted(os.listdir(checkpoint.parent)) == others
+
+
+RELEASED = {
+    "covariance": {},
+    "incremental": {"solver": "incremental", "sketch_size": 12},
+    "krylov": {"solver": "krylov"},
+    "gram": {"solver": "gram"},
+    "mean": {"missing": "mean"},
+}
+
+
+def released_rows(case):
+    """Whole numbers, so that they are the same bits wherever the test runs."""
+    rows, columns = np.ogrid[:600, 1:13]
+    data = ((rows * rows * columns + 7 * rows) % 101 * columns).astype(float)
+    if case == "mean":
+        data[::50, 3] = np.nan
+    return data.T.copy() if case == "gram" else data
+
+
+@pytest.mark.parametrize("case", RELEASED)
+def test_checkpoints_of_format_1_resume(case, checkpoint):
+    shutil.copy(Path(__file__).parent / "data" / f"{case}-format-1.ckpt", checkpoint)
+    data = released_rows(case)
+    pca = streampca.fit(data, 3, checkpoint=checkpoint, **RELEASED[case])
+    assert_accurate(pca, filled(data))
+    assert 0 < pca.info_.passes < 0.7

@@ -153,7 +153,12 @@ def _crossed(count):
         variant = "" if variant == "missing" and "int" in dtype else variant
         k = k and min(k, 3 * width // 4)
         name = f"d={width} k={k or 'all'} {dtype} {storage} {chunks[0]}x{chunks[1]} {variant}"
-        yield name.strip(), Workload(rows, width, storage, chunks, k, dtype, variant=variant)
+        # scanpy is wrong or fails on the other dtypes, and takes minutes on few features.
+        peers = STREAMING_PEERS[: 1 + (dtype in ("float32", "float64") and width >= 256)]
+        yield (
+            name.strip(),
+            Workload(rows, width, storage, chunks, k, dtype, variant=variant, peers=peers),
+        )
 
 
 CROSSED = dict(_crossed(24))

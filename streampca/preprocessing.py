@@ -9,6 +9,7 @@ import numpy as np
 from .errors import DataError
 from .kernels import blocks
 from .kernels.blocks import Block
+from .kernels.workspace import Workspace
 from .options import Step
 
 
@@ -36,9 +37,8 @@ def _call(block: Block, step: Step) -> Block:
     result = blocks.as_matrix(step(block.data.astype(np.float64)), "preprocess")  # on a copy
     if result.shape != block.data.shape:
         raise DataError(
-            f"preprocess turned a block of shape {block.data.shape} into {result.shape}; "
-            "it must keep "
-            "the shape. Use `features` and `samples` to leave things out"
+            f"preprocess turned a block of shape {block.data.shape} into {result.shape}; it must "
+            "keep the shape. Use `features` and `samples` to leave things out"
         )
     return replace(block, data=result)
 
@@ -68,7 +68,10 @@ class Steps:
         copies = len(self.preprocess) + (self.fill is not None) + (self.bounds is not None)
         return 8 * min(copies, 2) + 8 * bool(copies) + 8 * (self.columns is not None)
 
-    def __call__(self, block: Block) -> Block:
+    def __call__(self, block: Block, space: Workspace) -> Block:
+        block = (
+            block.with_data(blocks.widened(block.data, space)) if self.bytes_per_value else block
+        )
         # Columns are chosen as soon as no step needs the others, so that less is computed.
         last = max((at for at, step in enumerate(self.preprocess) if step != "log1p"), default=-1)
         if last < 0:
@@ -80,6 +83,7 @@ class Steps:
             elif callable(step):
                 block = _take(_call(block, step), columns)
             else:
+                block = block.with_data(blocks.in_float64(block.data, "normalised", space))
                 factors, block = _row_factors(block, step), _take(block, columns)
                 block = replace(block, data=blocks.scale_rows(block.data, factors))
         if self.fill is not None and not blocks.all_finite(block.data):

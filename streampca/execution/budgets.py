@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import MemoryLimitError
 from ..io.lazy import LazySource
 from ..io.parts import Limits
+from ..kernels.dense import exact_float
 from ..kernels.workspace import Workspace
 from ..sizes import MB, ceil_div, format_size
 from .machine import Machine
@@ -121,12 +122,14 @@ class _Sizing:
         if source.sparse:
             per_value: float = SPARSE_ENTRY_BYTES
         else:
-            gaps = (1 + source.dtype.itemsize) * (source.dtype.kind == "f")  # a mask and a copy
+            gaps = (2 + max(4, source.dtype.itemsize)) * (
+                source.dtype.kind == "f"
+            )  # masks and a copy
             per_value = demand.per_value + gaps
             if demand.tiled and self.tiled:
-                # Tiles read native floats in place, and other blocks through one such copy.
+                # Tiles read native floats in place, and other blocks through up to two copies.
                 native = source.dtype in (np.float32, np.float64)
-                per_value = gaps + (0 if native else max(4, 2 * source.dtype.itemsize))
+                per_value = gaps + (0 if native else 2 * exact_float(source.dtype).itemsize)
             per_value += source.dtype.itemsize * (source.chosen is not None)
             per_value += 16 * (self.scan.targets is not None)
         per_value += self.scan.steps.bytes_per_value

@@ -19,8 +19,8 @@ from ..preprocessing import Steps
 
 
 def checked_weights(values: np.ndarray, block: Block) -> np.ndarray:
-    if not (valid := np.isfinite(values) & (values >= 0)).all():
-        row = int(valid.argmin())
+    if not 0 <= values.min(initial=0) <= values.max(initial=0) < np.inf:
+        row = int(np.argmin(np.isfinite(values) & (values >= 0)))
         raise DataError(
             f"sample_weight is {values[row]} for {block.place(row)}; it must be finite and "
             "not negative"
@@ -78,7 +78,8 @@ class RowScan:
                 side and stack.enter_context(closing(Cursor(side, limits)))
                 for side in (self.weights, self.targets)
             )
-            for block in map(self.steps, stored):
+            for block in stored:
+                block = self.steps(block, space)
                 if weights:
                     values = checked_weights(weights.beside(block)[:, 0], block)
                     block = replace(block, weights=values)
@@ -117,7 +118,7 @@ class FeatureScan:
             samples = None if source.chosen is None else np.asarray(source.chosen)
             steps = Steps(self.rows.steps.preprocess, samples)
             for block in self.transposed.blocks(span, limits, space, tally, inputs):
-                yield from steps(replace(block, transposed=True)).dense_pieces()
+                yield from steps(replace(block, transposed=True), space).dense_pieces()
             return
         for band in row_slices(span[1] - span[0], limits.band_rows):
             first, last = span[0] + band.start, span[0] + band.stop

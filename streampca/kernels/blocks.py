@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import DataError
 from . import dense, sparse
 from .dense import Groups, Probes
-from .workspace import Workspace
+from .workspace import Workspace, quiet
 
 Array = np.ndarray
 Matrix: TypeAlias = Any  # a 2-D ndarray or a canonical scipy.sparse.csr_array
@@ -32,6 +32,9 @@ class Block:
 
     def __len__(self) -> int:
         return int(self.data.shape[0])
+
+    def with_data(self, data: Matrix) -> "Block":
+        return self if data is self.data else replace(self, data=data)
 
     @property
     def row_numbers(self) -> Array:
@@ -73,9 +76,8 @@ class Block:
         values = stored_values(self.data)
         if (infinite := np.isinf(values)).any():
             raise DataError(
-                f"{self.place(*find(self.data, infinite))} is {values[infinite][0]}; PCA "
-                "needs finite "
-                "values. Leave it out with `samples` or `features`, or make it NaN and "
+                f"{self.place(*find(self.data, infinite))} is {values[infinite][0]}; PCA needs "
+                "finite values. Leave it out with `samples` or `features`, or make it NaN and "
                 "set `missing`"
             )
 
@@ -96,6 +98,11 @@ def _route(space: Workspace) -> Any:
     from . import tiled
 
     return tiled
+
+
+def widened(data: Matrix, space: Workspace) -> Matrix:
+    """Float16 as float32 where that is quick, since NumPy handles it one value at a time."""
+    return _route(space).plain(data, space) if space.tiled and data.dtype == np.float16 else data
 
 
 def to_dense(data: Matrix) -> Array:
@@ -145,18 +152,35 @@ def take_columns(data: Matrix, columns: Array) -> Matrix:
     return data.take(columns, axis=1) if is_dense(data) else sparse.canonical(data[:, columns])
 
 
+def in_float64(data: Matrix, name: str, space: Workspace) -> Matrix:
+    """Dense data as a copy in a buffer, to be changed in place. Sparse data is left as it is."""
+    if not is_dense(data):
+        return data
+    data = _route(space).plain(data, space) if space.tiled else data
+    out = dense.buffer_like(data, name, np.float64, space)
+    np.copyto(out, data)
+    return out
+
+
 def row_totals(data: Matrix, squared: bool) -> Array:
-    """Each row's sum, or sum of squares, over the values that are not NaN."""
+    """Each row's sum, or sum of squares, over its finite values. Dense data must be float64."""
+
+    def totals(values: Array) -> Array:
+        if not is_dense(data):
+            return sparse.row_sums(data, np.square(values, dtype=float) if squared else values)
+        return np.einsum("ij,ij->i", values, values) if squared else np.einsum("ij->i", values)
+
     values = stored_values(data)
-    if not dense.all_finite(values):
-        values = np.where(np.isfinite(values), values, 0)
-    if squared:
-        values = np.square(values, dtype=np.float64)
-    return values.sum(axis=1, dtype=np.float64) if is_dense(data) else sparse.row_sums(data, values)
+    with quiet():
+        found = totals(values)
+    return found if dense.all_finite(found) else totals(np.where(np.isfinite(values), values, 0))
 
 
 def scale_rows(data: Matrix, factors: Array) -> Matrix:
-    return data * factors[:, None] if is_dense(data) else sparse.scale_rows(data, factors)
+    """Dense data is scaled in place."""
+    if is_dense(data):
+        return np.multiply(data, factors[:, None], out=data)
+    return sparse.scale_rows(data, factors)
 
 
 def clip(data: Matrix, low: Array, high: Array) -> Matrix:

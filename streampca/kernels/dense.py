@@ -17,8 +17,11 @@ Array = np.ndarray
 
 SLAB_ROWS = 256  # terms summed in the products' precision before float64 takes over
 BLAS_STRIP = 512
+LONG_ROW = 1024
 PROBES = 4  # the compiled loop is written for this many
 THREAD_WORK = 2e7  # multiplications that repay starting a thread
+
+_BELOW_DIAGONAL = np.tri(128, k=-1, dtype=bool)
 
 
 class Groups(NamedTuple):
@@ -45,20 +48,41 @@ def weights_or_ones(weights: Array | None, rows: int) -> Array:
     return np.ones(rows) if weights is None else np.array(weights, np.float64)
 
 
-def _shifted(block: Array, shift: Array, space: Workspace) -> Array:
-    """block - shift in float64, laid out like the block so that nothing is transposed."""
-    feature_major = block.strides[0] < block.strides[1] or block.shape[1] < 8
-    out = space.buffer("centred", block.shape[:: -1 if feature_major else 1])
-    out = out.T if feature_major else out
-    np.copyto(out, block)
-    out -= shift
+def exact_float(dtype: np.dtype) -> np.dtype:
+    """The narrower of the two floats that are computed with, if it holds every such value."""
+    return np.dtype(np.float32 if np.can_cast(dtype, np.float32) else np.float64)
+
+
+def buffer_like(block: Array, name: str, dtype: Any, space: Workspace) -> Array:
+    """A buffer laid out like the block, so that nothing is transposed on the way into it."""
+    if block.strides[0] < block.strides[1]:
+        return space.buffer(name, block.shape[::-1], dtype).T
+    return space.buffer(name, block.shape, dtype)
+
+
+def with_each_row(ufunc: np.ufunc, block: Array, row: Array, out: Array) -> Array:
+    """ufunc(block, row, out). NumPy pays for each row, so short ones are joined into long ones."""
+    rows, width = block.shape
+    count, joined = LONG_ROW // width, 0
+    if count > 3 and rows > 8 * count and block.flags.c_contiguous and out.flags.c_contiguous:
+        joined, shape = rows - rows % count, (-1, count * width)
+        long_row = row[None].repeat(count, axis=0).ravel()
+        ufunc(block[:joined].reshape(shape), long_row, out=out[:joined].reshape(shape))
+    ufunc(block[joined:], row, out=out[joined:])
     return out
+
+
+def _shifted(block: Array, shift: Array, space: Workspace) -> Array:
+    out = buffer_like(block, "centred", np.float64, space)
+    if block.dtype != out.dtype:  # a ufunc converts more slowly than a copy does
+        np.copyto(out, block)
+        block = out
+    return with_each_row(np.subtract, block, shift, out)
 
 
 def centred_on(block: Array, shift: Array, mean: Array, space: Workspace) -> Array:
     values = _shifted(block, shift, space)
-    values -= mean
-    return values
+    return with_each_row(np.subtract, values, mean, values)
 
 
 def centre(
@@ -69,10 +93,25 @@ def centre(
     row_weights = weights_or_ones(weights, len(block))
     total = row_weights.sum()
     mean = row_weights @ values / total
-    values -= mean
+    with_each_row(np.subtract, values, mean, values)
     if weights is not None:
         values *= np.sqrt(weights)[:, None]
     return values, Groups(np.array([total]), mean[None])
+
+
+def rows_are_alike(flags: Array) -> bool:
+    return bool((flags[1:] == flags[:-1]).all())
+
+
+def only_columns(block: Array, kept: Array, space: Workspace) -> Array:
+    """The floats of a block, with zeros in the columns that are not `kept`, whatever those held."""
+    if block.dtype.char == "g":  # no integer is as wide
+        return np.where(kept, block, 0)
+    bits = np.dtype(f"i{block.itemsize}")
+    out = buffer_like(block, "kept columns", bits, space)
+    return with_each_row(np.bitwise_and, block.view(bits), -kept.astype(bits), out).view(
+        block.dtype
+    )
 
 
 def squares(rows: Array) -> Array:
@@ -85,16 +124,17 @@ def add_gram(out: Array, rows: Array) -> None:
         here, beyond = slice(first, first + BLAS_STRIP), slice(first + BLAS_STRIP, None)
         strip = rows[:, here]
         out[here, here] += strip.T @ strip
-        out[here, beyond] += strip.T @ rows[:, beyond]
+        if first + BLAS_STRIP < len(out):
+            out[here, beyond] += strip.T @ rows[:, beyond]
 
 
 def mirror(matrix: Array) -> None:
     """Copy the upper triangle onto the lower one."""
-    step = 128
+    step = len(_BELOW_DIAGONAL)
     for first in range(0, len(matrix), step):
         here = slice(first, first + step)
         corner = matrix[here, here]
-        corner[:] = np.triu(corner) + np.triu(corner, 1).T
+        np.copyto(corner, corner.T, where=_BELOW_DIAGONAL[: len(corner), : len(corner)])
         matrix[first + step :, here] = matrix[here, first + step :].T
 
 

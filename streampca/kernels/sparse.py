@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..errors import ReadError
-from .dense import THREAD_WORK, Groups, read_only
+from .dense import THREAD_WORK, Groups, exact_float, read_only
 from .workspace import Workspace
 
 Array = np.ndarray
@@ -44,10 +44,9 @@ def check_structure(matrix: Any, where: str) -> None:
 def checked(data: Array, indices: Array, indptr: Array, width: int, where: str) -> Csr:
     """A canonical CSR block of floats from untrusted entries, which are left as they are."""
     check_indices(indices, width, where)
-    exact = np.float32 if np.can_cast(data.dtype, np.float32) else np.float64
     index = np.int32 if max(width, len(data)) < 2**31 else np.int64
     block = csr(
-        np.ascontiguousarray(data, exact),
+        np.ascontiguousarray(data, exact_float(data.dtype)),
         np.ascontiguousarray(indices, index),
         indptr.astype(index),
         width,

@@ -12,6 +12,7 @@ from .dense import (
     THREAD_WORK,
     Groups,
     Probes,
+    exact_float,
     padded,
     read_only,
     share_of,
@@ -27,19 +28,29 @@ NARROW_WIDTH = 32
 PAIRED_WIDTH = 128  # in narrower products, balancing the columns costs more than pairing saves
 
 
+def _converted(block: Array, out: Array) -> Array:
+    if block.dtype == np.float16 and block.flags.aligned and block.strides[1] == block.itemsize:
+        whole = block.flags.c_contiguous
+        for target, halves in [(out, block)] if whole else zip(out, block, strict=True):
+            layout.widen_halves(target.reshape(-1), read_only(halves.reshape(-1).view(np.uint16)))
+    else:
+        np.copyto(out, block)
+    return out
+
+
 def plain(block: Array, space: Workspace) -> Array:
     """The block as read-only, row-major, native floats: the only form that is compiled for."""
-    dtype = np.dtype(np.float32 if np.can_cast(block.dtype, np.float32) else np.float64)
+    dtype = exact_float(block.dtype)
     ready = block.dtype == dtype and block.flags.aligned
     if ready and block.flags.c_contiguous:
         return read_only(block)
     staged = space.buffer("plain", block.shape, dtype)
-    if ready and block.strides[0] == block.itemsize and block.strides[1] % block.itemsize == 0:
-        layout.transpose(staged, read_only(block.T))
-    elif block.dtype == np.float16 and block.flags.c_contiguous and block.flags.aligned:
-        layout.widen_halves(staged.reshape(-1), read_only(block.reshape(-1).view(np.uint16)))
-    else:
-        np.copyto(staged, block)
+    if block.strides[0] != block.itemsize or block.flags.c_contiguous:
+        return read_only(_converted(block, staged))
+    columns = block.T
+    if not ready or block.strides[1] % block.itemsize:
+        columns = _converted(columns, space.buffer("plain columns", columns.shape, dtype))
+    layout.transpose(staged, read_only(columns))
     return read_only(staged)
 
 

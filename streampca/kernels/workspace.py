@@ -2,9 +2,9 @@
 
 import math
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -90,8 +90,6 @@ class Workspace:
             return [work(self, 0, members), *(other.result() for other in others)]
 
 
-@contextmanager
-def quiet() -> Iterator[None]:
+def quiet() -> np.errstate:
     """Silence NumPy's overflow warnings where the result is checked afterwards."""
-    with np.errstate(over="ignore", invalid="ignore", under="ignore"):
-        yield
+    return np.errstate(over="ignore", invalid="ignore", under="ignore")

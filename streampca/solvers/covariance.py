@@ -45,7 +45,7 @@ def estimate(problem: Problem) -> Estimate:
     work = min(rows * width**2, sparse.PAIR_COST * problem.values**2 / rows / 2)
     planned = width if problem.options.share and width <= REFINED_WIDTH else count
     demand = Demand(
-        seconds=work * costs.BLAS_PRODUCT + 2 * costs.SWEEP * problem.values,
+        seconds=work * costs.BLAS_PRODUCT + problem.sweep_seconds,
         state=8 * width**2,
         scratch=scratch_bytes(width) + 4 * DENSE_PIECE * source.sparse,
         solve=solve_bytes(width, planned, problem.model_bytes),

@@ -79,15 +79,17 @@ class Problem:
     @property
     def values(self) -> float:
         """How many stored values the chosen samples and features have."""
-        if self.source.sparse and self.source.parts:
-            return (
-                self.source.stored_values
-                * self.width
-                / self.features.total
-                * self.rows
-                / max(1, self.source.stored_rows)
-            )
+        source = self.source
+        if source.sparse and source.parts:
+            chosen = self.width / self.features.total * self.rows / max(1, source.stored_rows)
+            return source.stored_values * chosen
         return self.rows * self.width
+
+    @property
+    def sweep_seconds(self) -> float:
+        """Of centring everything with NumPy, which is slow on short rows and on float16."""
+        sweeps = 5 if self.source.dtype == np.float16 else 2
+        return SWEEP * (sweeps * self.values + 4 * self.rows)
 
     @property
     def model_bytes(self) -> int:

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..errors import GapError
-from ..kernels import blocks
+from ..kernels import blocks, dense
 from ..kernels.blocks import Block, Matrix
 from ..kernels.workspace import Workspace
 from .moments import Variances, unset
@@ -90,7 +90,7 @@ class Accumulator:
 
     def update(self, block: Block, space: Workspace) -> None:
         """A dense block that is rejected leaves everything as it was."""
-        self._columns = block.columns
+        self._columns, block = block.columns, block.with_data(blocks.widened(block.data, space))
         if blocks.all_finite(block.data):
             if not self._complete:
                 self._reconcile(np.ones(block.data.shape[1], bool), block.place(0))
@@ -101,25 +101,36 @@ class Accumulator:
 
     def _update_with_gaps(self, block: Block, space: Workspace) -> None:
         gaps = block.gaps()
-        kept = ~gaps.all(axis=1)
-        empty = len(block) - int(kept.sum())
-        if empty < len(block):
-            gaps = gaps[kept] if empty else gaps
-            seen = ~gaps.all(axis=0)
-            uneven = gaps.any(axis=0) & seen
-            if uneven.any() and self.missing not in ("drop_samples", "drop_features"):
-                row, column = blocks.find(gaps, gaps & uneven)
-                raise gap_error(block.place(np.flatnonzero(kept)[row], column))
-            admitted = self._reconcile(seen, block.place(int(kept.argmax())))
-            if self.missing == "drop_samples":
-                kept[kept] = admitted & ~gaps[:, uneven].any(axis=1)
-                self.dropped_rows += len(gaps) - int(kept.sum())
-            else:
-                self._drop(uneven)
-            block = block.take(kept)  # a copy
-            np.copyto(block.data, 0, where=~(seen & self.used))
-            self._admit(block, space)
+        if dense.rows_are_alike(gaps) and not gaps[0].all():  # as under a land mask
+            seen, empty = ~gaps[0], 0
+            if not self._reconcile(seen, block.place(0)):
+                self.dropped_rows += len(block)
+                return
+        else:
+            filled = ~gaps.all(axis=1)
+            empty = len(block) - int(filled.sum())
+            if empty == len(block):
+                self.empty_rows += empty
+                return
+            if empty:
+                block, gaps = block.take(filled), gaps[filled]
+            block, seen = self._settle_scattered(block, gaps)
+        self._admit(block.with_data(dense.only_columns(block.data, seen & self.used, space)), space)
         self.empty_rows += empty
+
+    def _settle_scattered(self, block: Block, gaps: Array) -> tuple[Block, Array]:
+        """The rows to keep, of a block that has no empty one, and the features that it has."""
+        seen = ~gaps.all(axis=0)
+        uneven = gaps.any(axis=0) & seen
+        if uneven.any() and self.missing not in ("drop_samples", "drop_features"):
+            raise gap_error(block.place(*blocks.find(gaps, gaps & uneven)))
+        admitted = self._reconcile(seen, block.place(0))
+        if self.missing != "drop_samples":
+            self._drop(uneven)
+            return block, seen
+        kept = admitted & ~gaps[:, uneven].any(axis=1)
+        self.dropped_rows += len(block) - int(kept.sum())
+        return block.take(kept), seen
 
     def _admit(self, block: Block, space: Workspace) -> None:
         self.rows += len(block)

@@ -15,8 +15,7 @@ from .fitting import Fitted, fit_source
 from .io.opening import Batches, Request, open_data
 from .io.source import Source
 from .kernels.workspace import Workspace
-from .mapping import Output, RowFunction, map_rows
-from .model import Projection, Reconstruction, SquaredDistances
+from .mapping import Output, RowFunction, apply, map_rows
 from .options import (
     Components,
     FitKeywords,
@@ -30,8 +29,16 @@ from .options import (
     split_call,
 )
 from .preprocessing import Steps
+from .projections import Projection, Reconstruction, SquaredDistances
 
 Array = np.ndarray
+
+
+def _refuse_labelled_file(out: PathLike | None) -> None:
+    if out is not None:
+        raise OptionError(
+            "labeled=True returns an xarray DataArray, which out= cannot hold; use its to_zarr"
+        )
 
 
 class StreamingPCA(Attributes):
@@ -74,6 +81,9 @@ class StreamingPCA(Attributes):
         Data that can be read again gets an exact answer, in the passes and memory that
         `streampca.plan` gives. An iterable of batches is read once, as by `partial_fit`.
         """
+        if not options and (fitted := streams.fit_directly(data, self.options)):
+            self._fitted = fitted
+            return self
         reading, run = split_call(options, FitKeywords)
         self._fit(open_data(data, Request(reading)), reading, run)
         return self
@@ -96,7 +106,7 @@ class StreamingPCA(Attributes):
         Products are float64. A rejected batch, or iterable of them, leaves the model as it was.
         """
         fitted = self._fitted
-        if fitted and not options and streams.is_plain(data, fitted, self.options):
+        if fitted and not options and streams.takes_directly(data, fitted.features, self.options):
             streams.add_plain(fitted, data, self.options, self._space)
             return self
         reading, run = split_call(options, FitKeywords)
@@ -105,34 +115,16 @@ class StreamingPCA(Attributes):
         self._fitted = add(fitted, opened, self.options, reading, run, self._space)
         return self
 
-    def _steps_for(self, source: Source) -> Steps:
+    def _steps_for(self, source: Source | None) -> Steps:
         model, mask = self._model, self._model.feature_mask
         fill = model.mean[mask] if self.options.missing == "mean" else None
         bounds = None if model.bounds is None else model.bounds[:, mask]
         columns = self._seen.features.used_in(source, mask)
         return Steps(self.options.preprocess, columns, fill, bounds)
 
-    def _scores(
-        self, data: Source | Batches, run: RunOptions, output: Output | None, labeled: bool
-    ) -> Any:
+    def _projection(self) -> RowFunction:
         scores = Projection.of(self._model, self.options.missing)
-        values = map_rows(
-            RowFunction(scores, scores.width, self._steps_for, "scores", scores.basis.size),
-            data,
-            run,
-            output,
-        )
-        return labelled.scores(values, data) if labeled else values
-
-    @staticmethod
-    def _output(
-        out: PathLike | None, overwrite: bool, data: Source | Batches, labeled: bool
-    ) -> Output | None:
-        if labeled and out is not None:
-            raise OptionError(
-                "labeled=True returns an xarray DataArray, which out= cannot hold; use its to_zarr"
-            )
-        return Output.of(out, overwrite, data)
+        return RowFunction(scores, scores.width, self._steps_for, "scores", scores.basis.size)
 
     def transform(
         self,
@@ -148,10 +140,13 @@ class StreamingPCA(Attributes):
         Returns a NumPy array; a lazy Dask array for a Dask input; an xarray DataArray if `labeled`;
         or, with `out` (.zarr, .h5 or .npy), the path that they were streamed to.
         """
+        rows = self._projection()
+        if not labeled:
+            return apply(rows, data, self._seen.features.labels, out, overwrite, options)
+        _refuse_labelled_file(out)
         reading, run = split_call(options, PassKeywords)
-        streams.solved(self._seen, self.options)  # before an iterator is touched
         opened = self._open(data, reading)
-        return self._scores(opened, run, self._output(out, overwrite, opened, labeled), labeled)
+        return labelled.scores(map_rows(rows, opened, run, None), opened)
 
     def fit_transform(
         self,
@@ -170,9 +165,12 @@ class StreamingPCA(Attributes):
                 "fit_transform reads the data twice, and an iterator can be read only once; "
                 "call fit, then transform"
             )
-        output = self._output(out, overwrite, opened, labeled)
+        if labeled:
+            _refuse_labelled_file(out)
+        output = Output.of(out, overwrite, opened)
         self._fit(opened, reading, run)
-        return self._scores(opened, run, output, labeled)
+        scores = map_rows(self._projection(), opened, run, output)
+        return labelled.scores(scores, opened) if labeled else scores
 
     def inverse_transform(
         self,
@@ -186,20 +184,21 @@ class StreamingPCA(Attributes):
 
         Undoes all but `preprocess` and `clip`. Unused features are NaN.
         """
-        reading, run = split_call(options, PassKeywords)
         function, count = Reconstruction(self._model), self.n_components_
 
-        def steps_for(source: Source) -> Steps:
-            if source.shape[1] != count:
+        def steps_for(source: Source | None) -> Steps:
+            if source and source.shape[1] != count:
                 raise DataError(
                     f"{source.name} has {source.shape[1]} columns, "
                     f"but the model has {count} components"
                 )
             return Steps()
 
-        opened = open_data(scores, Request(reading, labelled.component_labels(count)), "the scores")
-        rows = RowFunction(function, function.width, steps_for, "data", function.basis.size)
-        return map_rows(rows, opened, run, Output.of(out, overwrite, opened))
+        size = function.basis.size
+        rows = RowFunction(
+            function, function.width, steps_for, "data", size, input_name="the scores"
+        )
+        return apply(rows, scores, labelled.component_labels(count), out, overwrite, options)
 
     def reconstruction_error(
         self,
@@ -210,13 +209,10 @@ class StreamingPCA(Attributes):
         **options: Unpack[PassKeywords],
     ) -> Any:
         """(n,) each sample's squared distance from the subspace, in the scaled space."""
-        reading, run = split_call(options, PassKeywords)
         function = SquaredDistances(self._model, self.options.missing)
-        rows = RowFunction(
-            function, 1, self._steps_for, "error", 2 * function.basis.size, flat=True
-        )
-        opened = self._open(data, reading)
-        return map_rows(rows, opened, run, Output.of(out, overwrite, opened))
+        size = 2 * function.basis.size
+        rows = RowFunction(function, 1, self._steps_for, "error", size, flat=True)
+        return apply(rows, data, self._seen.features.labels, out, overwrite, options)
 
     def get_covariance(self) -> Array:
         """(d, d) the probabilistic PCA model's covariance, in the scaled space."""

@@ -171,9 +171,10 @@ class Features:
             )
         return needed
 
-    def used_in(self, source: Source, mask: Array) -> Array | None:
-        """Where the features of a mask over all of them are in other data."""
-        return self.columns_in(source, None if mask.all() else np.flatnonzero(mask))
+    def used_in(self, source: Source | None, mask: Array) -> Array | None:
+        """Where the features of a mask over all of them are in other data, or in a plain array."""
+        needed = None if mask.all() else np.flatnonzero(mask)
+        return self.columns_in(source, needed) if source else needed
 
     def difference(self, other: "Features") -> str | None:
         if difference := self.labels.difference(other.labels):

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,33 +19,39 @@ from .execution.scans import RowScan
 from .execution.tasks import Budget, Work, fold_span
 from .io.atomic import check_target, local_path, writing
 from .io.foreign import files_behind
+from .io.labels import Labels
 from .io.lazy import LazySource, counted
-from .io.opening import Batches, Request, open_source
+from .io.opening import Batches, Request, is_plain, open_data, open_source
 from .io.remote import is_url
 from .io.source import Source, Span
 from .io.writers import CHUNK_BYTES, MemorySink, Parcels, Sink, Spool, check_suffix, file_sink
 from .kernels.blocks import Block
 from .kernels.dense import row_slices
 from .kernels.workspace import Workspace
-from .options import PathLike, ReadOptions, RunOptions
+from .options import PassKeywords, PathLike, ReadOptions, RunOptions, split_call
 from .preprocessing import Steps
 from .sizes import ceil_div
 from .solvers.job import BLAS_PRODUCT, SWEEP
+
+SMALL_VALUES = 2**23
+PIECE_VALUES = 2**17
 
 
 @dataclass(frozen=True)
 class RowFunction:
     """`function` gives `width` numbers for each row of a block, after `steps_for` its source.
 
-    A `flat` result has no second axis. `name` is the dataset's in an HDF5 output.
+    The source is None for an array that `is_plain`. A `flat` result has no second axis.
+    `name` is the dataset's in an HDF5 output.
     """
 
     function: Callable[[Block, Workspace], np.ndarray]
     width: int
-    steps_for: Callable[[Source], Steps]
+    steps_for: Callable[[Source | None], Steps]
     name: str
     basis_size: int
     flat: bool = False
+    input_name: str = "the array"
 
     def shape(self, rows: int) -> tuple[int, ...]:
         return (rows,) if self.flat else (rows, self.width)
@@ -70,10 +76,8 @@ def _emitter(function: Any, sink: Sink) -> Emitter:
     return Emitter(function, sink.fork())
 
 
-def output_dtype(source: Source) -> np.dtype:
-    return np.dtype(
-        np.float32 if source.dtype.kind == "f" and source.dtype.itemsize <= 4 else np.float64
-    )
+def _float_for(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float32 if dtype.kind == "f" and dtype.itemsize <= 4 else np.float64)
 
 
 def _budget(rows: RowFunction, scan: RowScan, machine: Machine) -> Budget:
@@ -81,12 +85,16 @@ def _budget(rows: RowFunction, scan: RowScan, machine: Machine) -> Budget:
     values = source.stored_values or 10**6 * source.shape[1]
     products = 2 * values * rows.basis_size / source.shape[1] * (4 if source.sparse else 1)
     demand = Demand(
-        products * BLAS_PRODUCT + 2 * SWEEP * values, 2 * CHUNK_BYTES, CHUNK_BYTES, 16,
-        per_row=20 * rows.width + 64, shared=24 * rows.basis_size, rows=64,
-    )  # fmt: skip
-    return choose_budget(
-        scan, demand, machine, f"computing {rows.name} from {source.shape[1]:,} features"
+        seconds=products * BLAS_PRODUCT + 2 * SWEEP * values,
+        state=2 * CHUNK_BYTES,
+        scratch=CHUNK_BYTES,
+        per_value=16,
+        per_row=28 * rows.width + 64,
+        shared=24 * rows.basis_size,
+        rows=64,
     )
+    what = f"computing {rows.name} from {source.shape[1]:,} features"
+    return choose_budget(scan, demand, machine, what)
 
 
 def _fill(
@@ -102,7 +110,7 @@ def _fill(
         sink.merge(done.sink)
         return
     # One writer: the workers send their rows here, as many at a time as memory allows.
-    dtype = output_dtype(source)
+    dtype = _float_for(source.dtype)
     room = max(CHUNK_BYTES, min(machine.memory - OVERHEAD, machine.worker_memory) // 6)
     rounds = ceil_div(source.shape[0] * rows.width * dtype.itemsize, room)
     work = Work(scan, partial(_emitter, rows.function, Parcels(dtype)), budget)
@@ -114,7 +122,7 @@ def _fill(
 def _in_memory(
     rows: RowFunction, source: Source, run: RunOptions, progress: Progress
 ) -> np.ndarray:
-    out = np.empty((source.shape[0], rows.width), output_dtype(source))
+    out = np.empty((source.shape[0], rows.width), _float_for(source.dtype))
     _fill(MemorySink(out, source.order), rows, source, run, progress)
     return out.reshape(rows.shape(len(out)))
 
@@ -126,7 +134,7 @@ def _lazy_chunk(work: Work, empty: np.ndarray, span: Span, chunk: Any) -> np.nda
 
 
 def _lazily(rows: RowFunction, source: LazySource) -> Any:
-    scan, dtype = RowScan(source, rows.steps_for(source)), output_dtype(source)
+    scan, dtype = RowScan(source, rows.steps_for(source)), _float_for(source.dtype)
     budget = replace(_budget(rows, scan, Machine(2**62, 1)), threads=1)
     work = Work(scan, partial(_emitter, rows.function, Parcels(dtype)), budget)
     result = source.map(
@@ -182,7 +190,10 @@ def _spool(
         for source in map(counted, sources):
             output.check(source)
             _fill(Spool(file, count, source.order), rows, source, run, progress)
-            count, dtype = count + source.shape[0], np.promote_types(dtype, output_dtype(source))
+            count, dtype = (
+                count + source.shape[0],
+                np.promote_types(dtype, _float_for(source.dtype)),
+            )
         file.seek(0)
         with output.sink(rows, count, dtype) as sink:
             for piece in row_slices(count, max(1, CHUNK_BYTES // row_bytes)):
@@ -207,6 +218,40 @@ def map_rows(
         if isinstance(data, Batches) or data.order is not None:
             _spool(rows, data if isinstance(data, Batches) else [data], output, run, progress)
         else:
-            with output.sink(rows, data.shape[0], output_dtype(data)) as sink:
+            with output.sink(rows, data.shape[0], _float_for(data.dtype)) as sink:
                 _fill(sink, rows, data, run, progress)
     return output.path
+
+
+def _map_small(rows: RowFunction, data: np.ndarray) -> np.ndarray:
+    """Without opening or planning, which would be most of the cost."""
+    out, space = np.empty((len(data), rows.width), _float_for(data.dtype)), Workspace()
+    steps, longest = rows.steps_for(None), max(data.shape[1], rows.width)
+    for piece in row_slices(len(data), max(64, PIECE_VALUES // longest)):
+        block = Block(data[piece], rows.input_name, range(piece.start, piece.stop))
+        out[piece] = rows.function(steps(block, space), space)
+    return out.reshape(rows.shape(len(out)))
+
+
+def apply(
+    rows: RowFunction,
+    data: Any,
+    expected: Labels,
+    out: PathLike | None,
+    overwrite: bool,
+    options: Mapping[str, Any],
+    column_allowed: bool = False,
+) -> Any:
+    """`map_rows` with a user's arguments, for data that has the `expected` features."""
+    unadorned = out is None and all(
+        options[name] is False and name == "progress" for name in options
+    )
+    if (
+        unadorned
+        and is_plain(data, expected)
+        and max(data.size, len(data) * rows.width) <= SMALL_VALUES
+    ):
+        return _map_small(rows, data)
+    reading, run = split_call(options, PassKeywords)
+    opened = open_data(data, Request(reading, expected, column_allowed), rows.input_name)
+    return map_rows(rows, opened, run, Output.of(out, overwrite, opened))

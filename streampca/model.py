@@ -1,4 +1,4 @@
-"""A fitted model: the choice of k, signs, whitening and projection, the same for every solver."""
+"""A fitted model: the choice of k, signs and whitening, the same for every solver."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -7,12 +7,9 @@ import numpy as np
 
 from .errors import OptionError
 from .features import Features
-from .kernels import blocks, dense
-from .kernels.blocks import Block
-from .kernels.workspace import Workspace
+from .kernels.dense import row_slices
 from .options import ModelOptions
 from .scaling import Scaling
-from .summaries.accumulator import gap_error
 
 Array = np.ndarray
 
@@ -61,12 +58,11 @@ class Spectrum(NamedTuple):
 
 def wanted(values: Array, options: ModelOptions, scaling: Scaling) -> int:
     """How many components to return. More than len(values) if those do not reach the share."""
-    most = options.count(min(scaling.rows, int(scaling.used.sum())))
+    most = options.count(scaling.available)
     if options.share is None:
         return most
-    return min(
-        most, int(np.searchsorted(values.cumsum(), options.share * scaling.energy.sum())) + 1
-    )
+    short_of_share = int(np.searchsorted(values.cumsum(), options.share * scaling.energy.sum()))
+    return min(most, short_of_share + 1)
 
 
 def _orthonormal(vectors: Array, count: int, scaling: Scaling) -> Array:
@@ -75,17 +71,20 @@ def _orthonormal(vectors: Array, count: int, scaling: Scaling) -> Array:
     inside = min(count, int(active.sum()))
     out = np.zeros((count, len(active)))
     np.multiply(vectors[:inside], active, out=out[: min(inside, len(vectors))])
-    if not np.allclose(np.einsum("ij,ij->i", out[:inside], out[:inside]), 1, 0, 1e-13):
+    if np.abs(np.vecdot(out[:inside], out[:inside]) - 1).max(initial=0) > 1e-13:
         out[:inside, active] = np.linalg.qr(out[:inside, active].T)[0].T
-    out[np.arange(inside, count), np.flatnonzero(scaling.used & ~active)[: count - inside]] = 1
+    if inside < count:
+        out[np.arange(inside, count), np.flatnonzero(scaling.used & ~active)[: count - inside]] = 1
     return out
 
 
 def _fix_signs(components: Array) -> None:
-    for row in components:
-        sizes = np.abs(row)
-        if row[np.argmax(sizes >= sizes.max() * (1 - SIGN_TIE))] < 0:
-            np.subtract(0, row, out=row)
+    for rows in row_slices(len(components), 2**16 // components.shape[1]):
+        some = components[rows]
+        sizes = np.abs(some)
+        leading = (sizes >= sizes.max(axis=1, keepdims=True) * (1 - SIGN_TIE)).argmax(axis=1)
+        some *= np.sign(some[np.arange(len(some)), leading])[:, None]
+        some += 0.0  # no negative zeros
 
 
 def rounding_variance(scaling: Scaling, epsilon: float) -> Array:
@@ -130,7 +129,7 @@ class Model:
         epsilon: float,
     ) -> "Model":
         count, divisor = wanted(spectrum.values, options, scaling), scaling.weight - options.ddof
-        available = min(scaling.rows, int(scaling.used.sum()))
+        available = scaling.available
         known = np.maximum(spectrum.values[:available], 0)
         values = np.concatenate([known, np.zeros(max(0, count - len(known)))])[:count]
         components = _orthonormal(spectrum.vectors, count, scaling)
@@ -176,6 +175,11 @@ class Model:
             info=info,
         )
 
+    @property
+    def used(self) -> Array | slice:
+        """What picks the used features, without a copy if that is all of them."""
+        return slice(None) if self.feature_mask.all() else self.feature_mask
+
     def after_reading(self, passes: float, absent_chunks: int) -> "Model":
         return replace(self, info=replace(self.info, passes=passes, absent_chunks=absent_chunks))
 
@@ -190,101 +194,3 @@ class Model:
         matrix = (self.components.T * excess) @ self.components
         matrix.flat[:: len(matrix) + 1] += self.noise_variance * self.feature_mask
         return matrix
-
-
-class _OnUsedFeatures:
-    """A function of blocks that hold a model's used features. Rows that have none give NaN."""
-
-    def __init__(self, shift: Array, remainder: Array, missing: str, width: int) -> None:
-        self.shift, self.remainder, self.missing, self.width = shift, remainder, missing, width
-
-    def _of_finite(self, block: Block, space: Workspace) -> Array:
-        raise NotImplementedError
-
-    def __call__(self, block: Block, space: Workspace) -> Array:
-        if blocks.all_finite(block.data):
-            return self._of_finite(block, space)
-        out, done = np.full((len(block), self.width), np.nan), 0
-        for piece in block.dense_pieces():
-            gaps = piece.gaps()
-            whole, scattered = ~gaps.any(axis=1), gaps & ~gaps.all(axis=1, keepdims=True)
-            if self.missing != "drop_samples" and scattered.any():
-                raise gap_error(piece.place(*blocks.find(gaps, scattered)))
-            if whole.any():
-                out[done + np.flatnonzero(whole)] = self._of_finite(piece.take(whole), space)
-            done += len(piece)
-        return out
-
-
-class Projection(_OnUsedFeatures):
-    """(x - shift - remainder) @ basis + level."""
-
-    def __init__(
-        self,
-        shift: Array,
-        remainder: Array,
-        var: Array,
-        basis: Array,
-        missing: str,
-        level: Array | None = None,
-    ) -> None:
-        super().__init__(shift, remainder, missing, basis.shape[1])
-        self.basis, self.level = dense.padded(basis, np.float64), level
-        self.offset = np.flatnonzero((shift + remainder) ** 2 > 1e4 * var)
-
-    @classmethod
-    def of(cls, model: Model, missing: str) -> "Projection":
-        used = model.feature_mask
-        basis = (model.components[:, used] * model.multiplier[used]).T * model.whitening
-        return cls(model.shift[used], model.remainder[used], model.var[used], basis, missing)
-
-    def _of_finite(self, block: Block, space: Workspace) -> Array:
-        out = blocks.project(
-            block.data, self.shift, self.remainder, self.basis, self.offset, space
-        )[:, : self.width]
-        return out if self.level is None else out + self.level
-
-
-class SquaredDistances(_OnUsedFeatures):
-    """From the residual itself: the difference of two squared lengths would cancel."""
-
-    def __init__(self, model: Model, missing: str) -> None:
-        used = model.feature_mask
-        super().__init__(model.shift[used], model.remainder[used], missing, 1)
-        if len(model.components) >= used.sum():
-            raise OptionError(
-                f"the {len(model.components)} components span all the features, so every "
-                "reconstruction error is zero; fit fewer"
-            )
-        self.multiplier, self.basis = model.multiplier[used], model.components[:, used]
-
-    def _of_finite(self, block: Block, space: Workspace) -> Array:
-        distances = []
-        for piece in block.dense_pieces():
-            values = dense.centred_on(piece.data, self.shift, self.remainder, space)
-            values *= self.multiplier
-            values -= (values @ self.basis.T) @ self.basis
-            distances.append(dense.squares(values.T))
-        return np.concatenate(distances)[:, None]
-
-
-class Reconstruction:
-    """From scores back to features. A feature whose factor is zero comes back as its centre."""
-
-    def __init__(self, model: Model) -> None:
-        def reciprocal(values: Array) -> Array:
-            return np.divide(1, values, out=np.zeros(len(values)), where=values != 0)
-
-        self.basis = (
-            model.components * reciprocal(model.whitening)[:, None] * reciprocal(model.multiplier)
-        )
-        self.centre = np.where(model.feature_mask, model.shift + model.remainder, np.nan)
-        self.width = len(self.centre)
-
-    def __call__(self, block: Block, space: Workspace) -> Array:
-        if not blocks.all_finite(block.data):
-            block.refuse_infinity()
-        out = space.buffer("reconstruction", (len(block), self.width))
-        np.matmul(blocks.to_dense(block.data).astype(np.float64), self.basis, out=out)
-        out += self.centre
-        return out

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, Literal, TypeAlias, TypedDict, get_args
+from typing import Any, Literal, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -35,8 +35,8 @@ def _require(holds: object, name: str, value: object, wanted: str) -> None:
 
 
 def _require_choice(name: str, value: object, choices: Any) -> None:
-    allowed = get_args(choices)
-    _require(isinstance(value, str) and value in allowed, name, value, f"one of {allowed}")
+    if not isinstance(value, str) or value not in choices.__args__:
+        _require(False, name, value, f"one of {choices.__args__}")
 
 
 def _is_count(value: Any, least: int = 1) -> bool:

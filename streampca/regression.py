@@ -8,11 +8,11 @@ import numpy as np
 from .errors import DataError, OptionError
 from .features import Features
 from .fitting import pose, run_job
-from .io.opening import Request, open_data, open_source
+from .io.opening import Request, open_source
 from .io.source import Source
 from .kernels.eigen import leading_eigenpairs
-from .mapping import Output, RowFunction, map_rows
-from .model import ONE_PASS_RESOLUTION, Projection, rounding_variance, wanted
+from .mapping import RowFunction, apply
+from .model import ONE_PASS_RESOLUTION, rounding_variance, wanted
 from .options import (
     AllKeywords,
     Components,
@@ -24,9 +24,9 @@ from .options import (
     RunOptions,
     check_keywords,
     pick,
-    split_call,
 )
 from .preprocessing import Steps
+from .projections import Projection
 from .scaling import Scaling
 from .solvers import covariance
 from .summaries.accumulator import Accumulator
@@ -72,7 +72,6 @@ class Regression:
         **options: Unpack[PassKeywords],
     ) -> Any:
         """(n,) or (n, targets) predictions, from and to what `StreamingPCA.transform` takes."""
-        reading, run = split_call(options, PassKeywords)
         features, scaling = self._features, self._scaling
         mask, used = features.widen(scaling.used, False), scaling.used
         basis = np.atleast_2d(self.coef_)[:, mask].T
@@ -85,16 +84,12 @@ class Regression:
             self._level,
         )
 
-        def steps_for(source: Source) -> Steps:
+        def steps_for(source: Source | None) -> Steps:
             return Steps(self._options.preprocess, features.used_in(source, mask))
 
-        opened = open_data(
-            data, Request(reading, features.labels, column_allowed=features.total == 1)
-        )
-        rows = RowFunction(
-            function, basis.shape[1], steps_for, "prediction", basis.size, self.coef_.ndim == 1
-        )
-        return map_rows(rows, opened, run, Output.of(out, overwrite, opened))
+        flat = self.coef_.ndim == 1
+        rows = RowFunction(function, function.width, steps_for, "prediction", basis.size, flat)
+        return apply(rows, data, features.labels, out, overwrite, options, features.total == 1)
 
 
 def _restricted(data: Accumulator, columns: slice) -> Accumulator:

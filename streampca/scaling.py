@@ -1,6 +1,7 @@
 """From accumulated moments to the centre and scale of the space in which PCA is done."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -71,20 +72,28 @@ class Scaling:
                 'every sample has gaps, so missing="drop_samples" leaves none; try missing="mean"'
             )
         check_size(options, data.rows, weight, int(used.sum()))
-        squares, mean = (
-            np.where(used, np.maximum(data.summary.squares, 0), 0),
-            np.where(used, moments.mean, 0),
-        )
+        squares = np.where(used, np.maximum(data.summary.squares, 0), 0)
+        mean = np.where(used, moments.mean, 0)
         var = squares / (weight - options.ddof)
         scale = np.sqrt(np.where(var > 0, var, 1)) if options.scale else np.ones(len(var))
         multiplier = used / scale * (1 if factor is None else factor)
         centred = used & options.center
         scaling = cls(
-            data.rows, weight, used, mean, var, scale, multiplier,
-            np.where(centred, moments.shift, 0), np.where(centred, moments.remainder, 0),
-            np.where(centred, 0, np.sqrt(weight) * mean), squares,
-            data.empty_rows, data.dropped_rows, int((~data.present).sum()),
-        )  # fmt: skip
+            rows=data.rows,
+            weight=weight,
+            used=used,
+            mean=mean,
+            var=var,
+            scale=scale,
+            multiplier=multiplier,
+            shift=np.where(centred, moments.shift, 0),
+            remainder=np.where(centred, moments.remainder, 0),
+            uncentred=np.where(centred, 0, np.sqrt(weight) * mean),
+            squares=squares,
+            empty_rows=data.empty_rows,
+            dropped_rows=data.dropped_rows,
+            absent_features=len(used) - int(np.count_nonzero(data.present)),
+        )
         if unclipped:
             kept = ("mean", "var", "scale", "multiplier", "bounds")
             return replace(scaling, **{name: getattr(unclipped, name) for name in kept})
@@ -93,13 +102,18 @@ class Scaling:
             return replace(scaling, bounds=scaling.shift + scaling.remainder + reach)
         return scaling
 
-    @property
+    @cached_property
+    def available(self) -> int:
+        """How many components there are."""
+        return min(self.rows, int(np.count_nonzero(self.used)))
+
+    @cached_property
     def energy(self) -> Array:
         """The diagonal of the scatter in the scaled space."""
         with quiet():
             return (self.squares + self.uncentred**2) * self.multiplier**2
 
-    @property
+    @cached_property
     def active(self) -> Array:
         """The features that can have a loading."""
         return self.energy > 0

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -17,13 +18,14 @@ from .execution.scans import RowScan
 from .features import Features
 from .fitting import Fitted, row_scan, run_job
 from .io.arrays import MemoryArray, Tally
+from .io.labels import Labels, numbered
 from .io.lazy import LazySource, counted
-from .io.opening import Batches, Request, open_source
+from .io.opening import PLAIN_ROUNDING, Batches, Request, is_plain, open_source
 from .io.parts import Limits
 from .io.source import Source
 from .kernels import blocks
 from .kernels.blocks import Block
-from .kernels.workspace import Workspace
+from .kernels.workspace import Workspace, quiet
 from .model import Model
 from .options import ModelOptions, ReadOptions, RunOptions
 from .planning import check_width, choose_for_stream
@@ -37,12 +39,10 @@ from .summaries.low_rank import LowRank
 from .summaries.moments import Variances
 
 BATCH_VALUES = 2**23  # a larger array is read like a file, a block at a time
+SMALL_FIT_VALUES = 2**19
 LARGEST_VALUE = 1e150
 
 _DEFAULT_RUN = RunOptions()
-# The dtypes that need no decoding, and the relative spacing of their values.
-_ROUNDING = {np.dtype(code): float(np.finfo(code).eps) for code in "efd"}
-_ROUNDING |= dict.fromkeys(map(np.dtype, np.typecodes["AllInteger"]), 0.0)
 # Merged models must agree in all other options. These are compared once resolved, or play no part.
 _NOT_COMPARED = {
     "features", "feature_factor", "solver", "sketch_size", "tol", "max_passes", "random_state",
@@ -71,6 +71,7 @@ def begin(source: Source, options: ModelOptions, run: RunOptions) -> Fitted:
 def continuable(fitted: Fitted, options: ModelOptions, action: str) -> Accumulator:
     """The model's state, or an error that says why it has none."""
     if fitted.state:
+        fitted.state.summary = fitted.state.summary.continuable()
         return fitted.state
     assert fitted.model is not None
     solver = fitted.model.info.solver
@@ -127,29 +128,41 @@ def _add_block(state: Accumulator, block: Block, run: RunOptions, space: Workspa
         state.update(block, space)
 
 
-def is_plain(data: Any, fitted: Fitted, options: ModelOptions) -> bool:
-    """Whether opening a batch, which is most of a small one's cost, would change nothing."""
-    features = fitted.features
-    return (
-        type(data) is np.ndarray
-        and data.dtype in _ROUNDING
-        and data.shape[1:] == features.labels.shape
-        and data.ndim == 2
-        and 0 < data.size <= BATCH_VALUES
-        and features.labels.dims != ("dim_0",)  # fitted on columns, so the axes must be inferred
-        and features.chosen is None
-        and not options.preprocess
-    )
+def takes_directly(data: Any, features: Features, options: ModelOptions) -> bool:
+    """Whether a batch is a block as it stands."""
+    untouched = features.chosen is None and not options.preprocess
+    return untouched and is_plain(data, features.labels) and data.size <= BATCH_VALUES
 
 
 def add_plain(fitted: Fitted, data: np.ndarray, options: ModelOptions, space: Workspace) -> None:
-    """Add an array that `is_plain`. If it is rejected, the model is as it was."""
-    state = fitted.state or continuable(fitted, options, "take more rows")
+    """Add an array that it `takes_directly`. If it is rejected, the model is as it was."""
+    state = continuable(fitted, options, "take more rows")
     try:
         _add_block(state, Block(data, "the batch", range(len(data))), _DEFAULT_RUN, space)
     except GapError as error:
         raise _on_a_stream(error, options) from None
-    fitted.model, fitted.epsilon = None, max(fitted.epsilon, _ROUNDING[data.dtype])
+    fitted.model, fitted.epsilon = None, max(fitted.epsilon, PLAIN_ROUNDING[data.dtype])
+
+
+def fit_directly(data: Any, options: ModelOptions) -> Fitted | None:
+    """A small array's model, without the planning that would be most of its cost.
+
+    None where that takes a full fit, which is also what words any error.
+    """
+    if not is_plain(data) or data.size > SMALL_FIT_VALUES or len(data) < data.shape[1]:
+        return None
+    stepwise = options.features is not None or options.feature_factor is not None
+    if stepwise or options.preprocess or options.clip or options.solver != "auto":
+        return None
+    features = Features(Labels(data.shape[1:], (numbered(1),)))
+    state = Accumulator(Covariance(), options.missing)
+    fitted = Fitted(features, PLAIN_ROUNDING[data.dtype], state=state)
+    with suppress(DataError, OptionError), quiet():
+        state.update_once(Block(data, "the array", range(len(data))), Workspace())
+        fitted.model = _model_of(state, fitted, options)
+        if not covariance.needs_refining(fitted.model.explained_variance):
+            return fitted
+    return None
 
 
 def _on_a_stream(error: GapError, options: ModelOptions) -> GapError:
@@ -277,10 +290,14 @@ def add_batches(
 
 def solved(fitted: Fitted, options: ModelOptions) -> Model:
     """The results for the rows so far, which are kept until more arrive. The state is untouched."""
-    if fitted.model:
-        return fitted.model
-    assert fitted.state is not None
-    state = fitted.state.finished()
+    if fitted.model is None:
+        assert fitted.state is not None
+        model = _model_of(fitted.state.finished(), fitted, options)
+        fitted.model = model.after_reading(1.0, fitted.absent_chunks)
+    return fitted.model
+
+
+def _model_of(state: Accumulator, fitted: Fitted, options: ModelOptions) -> Model:
     scaling = Scaling.of(state, options, fitted.features.factor)
     scaling.check_finite()
     if isinstance(state.summary, LowRank):
@@ -288,9 +305,7 @@ def solved(fitted: Fitted, options: ModelOptions) -> Model:
     else:
         assert isinstance(state.summary, Covariance)
         spectrum = covariance.spectrum(state.summary, scaling, options)
-    model = Model.of(spectrum, scaling, fitted.features, options, fitted.epsilon)
-    fitted.model = model.after_reading(1.0, fitted.absent_chunks)
-    return fitted.model
+    return Model.of(spectrum, scaling, fitted.features, options, fitted.epsilon)
 
 
 def _checked_weights(weights: Any, count: int) -> list[float]:

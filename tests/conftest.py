@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from streampca import mapping, streams
 from streampca.execution import budgets
 from streampca.summaries import audit
 
@@ -20,6 +21,8 @@ def as_large_job(monkeypatch):
     """Send small data the way that large data goes: compiled kernels, threads and float32."""
     monkeypatch.setattr(budgets, "COMPILED_WORK", 0)
     monkeypatch.setattr(budgets, "PARALLEL_WORK", 0)
+    monkeypatch.setattr(streams, "SMALL_FIT_VALUES", 0)
+    monkeypatch.setattr(mapping, "SMALL_VALUES", 0)
     monkeypatch.setattr(audit, "AUDITED_WIDTH", 16)
 
 

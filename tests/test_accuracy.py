@@ -1,5 +1,7 @@
 """Inputs on which the obvious code is silently wrong, and the audit of float32 products."""
 
+import pickle
+
 import numpy as np
 import pytest
 from reference import assert_accurate, planted, scaled, variances
@@ -111,6 +113,34 @@ def test_a_second_pass_resolves_tiny_variances(center):
     pca = streampca.fit(data, None, center=center)
     assert_accurate(pca, data, floor=1e-16, center=center)
     assert pca.info_.passes == 2
+
+
+@pytest.mark.parametrize("k", [2, 0.9, None])
+@pytest.mark.parametrize("options", [{}, {"center": False}, {"scale": True}])
+def test_few_rows_of_many_features(k, options):
+    data = np.repeat(graded(150, 120, 1e-7), 4, axis=1) + 1e-3
+    data[:, 7] = 5e-3
+    pca = streampca.fit(data, k, **options)
+    assert_accurate(pca, data, floor=1e-16, **options)
+    assert (pca.info_.solver, pca.info_.passes) == ("covariance", 1)
+
+
+def test_a_model_of_few_rows_can_be_continued_merged_and_saved(tmp_path):
+    data = planted(400, 300, offset=1e6)
+    first, second, third = (streampca.fit(data[:90], 5) for _ in range(3))
+    assert_accurate(first.partial_fit(data[90:]), data)
+    assert_accurate(streampca.merge([second, streampca.fit(data[90:], 5)]), data)
+    third.save(tmp_path / "model.h5")
+    assert_accurate(streampca.load(tmp_path / "model.h5").partial_fit(data[90:]), data)
+    assert_accurate(pickle.loads(pickle.dumps(third)).partial_fit(data[90:]), data)
+
+
+def test_transform_follows_components_that_were_flipped_in_place():
+    data = planted(50, 6)
+    pca = streampca.fit(data, 2)
+    scores = pca.transform(data)
+    pca.components_[0] *= -1
+    np.testing.assert_allclose(pca.transform(data), scores * [-1, 1])
 
 
 def test_whitening_tiny_but_real_directions():

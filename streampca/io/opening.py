@@ -26,6 +26,10 @@ from .parts import DensePart, Part
 from .source import Source, stack
 from .sparse_parts import SparsePart
 
+# The dtypes that need no decoding, and the relative spacing of their values.
+PLAIN_ROUNDING = {np.dtype(code): float(np.finfo(code).eps) for code in "efd"}
+PLAIN_ROUNDING |= dict.fromkeys(map(np.dtype, np.typecodes["AllInteger"]), 0.0)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -35,6 +39,15 @@ class Request:
     expected: Labels | None = None
     column_allowed: bool = False
     stacked: bool = False
+
+
+def is_plain(data: Any, expected: Labels | None = None) -> bool:
+    """Whether data is a matrix that opening, most of a small call's cost, would leave as it is."""
+    if type(data) is not np.ndarray or data.ndim != 2 or data.dtype not in PLAIN_ROUNDING:
+        return False
+    # A model that was fitted on columns must infer the axes.
+    fits = expected is None or (data.shape[1:] == expected.shape and expected.dims != ("dim_0",))
+    return fits and data.size > 0
 
 
 def _check_real(dtype: np.dtype, name: str) -> None:

@@ -288,19 +288,20 @@ def project_dense(data: Array, shift: Array, mean: Array, basis: Array, space: W
 
 
 def project(
-    data: Matrix, shift: Array, mean: Array, basis: Array, offset: Array, space: Workspace
+    data: Matrix, shift: Array, mean: Array, basis: Array, far: Array, space: Workspace
 ) -> Array:
-    """(data - shift - mean) @ basis in float64, for a `dense.padded` basis.
+    """(data - shift - mean) @ basis in float64. A compiled job's basis must be `dense.padded`.
 
-    `offset` lists the features whose centre is too far from zero to subtract after the product.
+    `far` lists the features whose centre is too far from zero to subtract after the product.
     """
-    if is_dense(data):
+    if is_dense(data) and (space.tiled or len(far)):
         return project_dense(data, shift, mean, basis, space)
     implicit = shift + mean
-    if len(offset):
-        values = data[:, offset].toarray() - shift[offset] - mean[offset]
-        data = sparse.replace_columns(data, offset, values)
-        implicit[offset] = 0
-    scores = sparse.times(data, basis, space)
-    scores -= implicit @ basis
-    return scores
+    if is_dense(data):
+        scores = (data if data.dtype == np.float64 else in_float64(data, "centred", space)) @ basis
+    else:
+        if len(far):
+            values = data[:, far].toarray() - shift[far] - mean[far]
+            data, implicit[far] = sparse.replace_columns(data, far, values), 0
+        scores = sparse.times(data, basis, space)
+    return dense.with_each_row(np.subtract, scores, implicit @ basis, scores)

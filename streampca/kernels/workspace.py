@@ -17,12 +17,15 @@ CACHE_LINE = 64
 MAPPED_BYTES = 2**22
 
 
+def _on_a_cache_line(raw: np.ndarray) -> np.ndarray:
+    start = -raw.__array_interface__["data"][0] % CACHE_LINE
+    return raw[start : start + len(raw) - CACHE_LINE]
+
+
 def aligned(shape: Sequence[int], dtype: Any = np.float64) -> np.ndarray:
     """Zeros that start on a cache line."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + CACHE_LINE, np.uint8)
-    start = -raw.ctypes.data % CACHE_LINE
-    return raw[start : start + size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, _on_a_cache_line(np.zeros(size + CACHE_LINE, np.uint8)))
 
 
 def _returnable(size: int) -> np.ndarray:
@@ -31,7 +34,7 @@ def _returnable(size: int) -> np.ndarray:
     malloc would keep them in the thread's arena, where the next pass's threads may not look.
     """
     if size < MAPPED_BYTES:
-        return aligned([size], np.uint8)
+        return _on_a_cache_line(np.empty(size + CACHE_LINE, np.uint8))
     pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     with suppress(AttributeError, OSError):  # where there are no huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)

@@ -18,6 +18,7 @@ from ..options import ModelOptions
 from ..scaling import Scaling
 from ..summaries.accumulator import Accumulator
 from ..summaries.audit import MOST_COMPONENTS, TOLERANCE, Trial
+from ..summaries.centred_rows import CentredRows
 from ..summaries.covariance import PENDING_ROWS, Covariance, RotatedCovariance, batch_rows
 from . import job as costs
 from .job import GUESSED_COMPONENTS, Estimate, Job, Problem, Solution, eigen_bytes, eigen_seconds
@@ -106,6 +107,10 @@ def spectrum(summary: Covariance, scaling: Scaling, options: ModelOptions) -> Sp
     return Spectrum(values, vectors, "covariance", "float32" if summary.audit else "float64")
 
 
+def needs_refining(values: Array) -> bool:
+    return bool(len(values) and values[-1] < ONE_PASS_FLOOR * values[0])
+
+
 def _is_refinable(problem: Problem) -> bool:
     return problem.width <= REFINED_WIDTH and not problem.source.sparse
 
@@ -190,8 +195,31 @@ def audited(
     return attempt("exact scatter", None)
 
 
+def _has_few_rows(problem: Problem) -> bool:
+    return problem.source.shape[0] is not None and 3 * problem.rows <= problem.width
+
+
+def _solve_from_rows(job: Job) -> Solution:
+    """Through the rows' own small Gram matrix. Their SVD resolves tiny variances without a pass."""
+    data = job.accumulate("rows", CentredRows)
+    assert isinstance(data.summary, CentredRows)
+    scaling = job.scaling(data)
+    rows = np.vstack([*data.summary.pieces, scaling.uncentred])
+    rows *= scaling.multiplier
+    planned = len(rows) if job.options.share else wanted(np.zeros(0), job.options, scaling)
+    values, left = leading_eigenpairs(rows @ rows.T, planned)
+    count = wanted(values, job.options, scaling)
+    if 2 * count < len(rows) and not needs_refining(values[:count]):
+        rows = left[: count + 1] @ rows  # one to spare, in case a share is met only just
+    singular, vectors = singular_rows(rows)
+    found = Spectrum(singular**2, vectors, "covariance", resolution=REFINED_RESOLUTION)
+    return Solution(found, scaling, data)
+
+
 def solve(job: Job) -> Solution:
     problem, options = job.problem, job.options
+    if _has_few_rows(problem) and not job.runner.checkpoint:
+        return _solve_from_rows(job)
     trial = None
     if problem.float32_allowed and job.estimate.budget.large:
         count = options.count(min(problem.rows, problem.width))
@@ -208,7 +236,6 @@ def solve(job: Job) -> Solution:
     assert data is not None and isinstance(data.summary, Covariance)
     # Centred rows span one direction fewer than there are, and the last variance is then exactly 0.
     resolvable = found.values[: min(len(found.vectors), scaling.rows - options.center)]
-    tiny = len(resolvable) and resolvable[-1] < ONE_PASS_FLOOR * resolvable[0]
-    if tiny and _is_refinable(problem):
+    if needs_refining(resolvable) and _is_refinable(problem):
         found = _refined(job, data.summary, scaling)
     return Solution(found, scaling, data)

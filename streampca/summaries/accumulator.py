@@ -132,6 +132,13 @@ class Accumulator:
         self.dropped_rows += len(block) - int(kept.sum())
         return block.take(kept), seen
 
+    def update_once(self, block: Block, space: Workspace) -> None:
+        """Take the only block that is coming, which need not be collected, and finish."""
+        self._capacity = 1
+        self.update(block, space)
+        self._capacity = 0
+        self.finish(space)
+
     def _admit(self, block: Block, space: Workspace) -> None:
         self.rows += len(block)
         block = weighted_rows(block)
@@ -188,6 +195,7 @@ class Accumulator:
         Its sample weights are multiplied by `weight`, and messages call its rows `name`.
         """
         done = copy.deepcopy(self)
+        done.summary = done.summary.continuable()
         done.finish(Workspace())
         if weight != 1:
             done.summary.scale_weights(weight)

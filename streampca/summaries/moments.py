@@ -46,7 +46,8 @@ class Moments:
         total = self.weight + weights.sum(axis=0)
         offsets = groups.means - self.remainder
         step = (weights * offsets).sum(axis=0) / np.where(total > 0, total, 1)
-        spread = np.vstack([np.sqrt(self.weight) * step, np.sqrt(weights) * (offsets - step)])
+        own = np.sqrt(self.weight) * step[None]
+        spread = np.concatenate([own, np.sqrt(weights) * (offsets - step)])
         self.remainder = self.remainder + step
         self.weight = total if np.ndim(self.weight) or len(total) > 1 else float(total[0])
         return spread
@@ -99,6 +100,10 @@ class Variances:
 
     def ignore(self, features: Array) -> None:
         """These features will not be used, whatever they hold."""
+
+    def continuable(self) -> "Variances":
+        """This summary in the form that takes any number of further rows, and is saved."""
+        return self
 
     def _allocate(self, width: int) -> None:
         self.squares = np.zeros(width)

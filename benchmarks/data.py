@@ -78,6 +78,13 @@ def _zarr_array(workload, path, codec):
     )  # fmt: skip
 
 
+def _hdf5_filters(codec):
+    import hdf5plugin
+
+    special = {"none": {}, "bitshuffle": hdf5plugin.Bitshuffle()}
+    return special.get(codec, {"compression": codec, "shuffle": True})
+
+
 def _write(workload, path):
     import h5py
 
@@ -92,10 +99,10 @@ def _write(workload, path):
         path.mkdir()
         for first, block in dense_blocks(workload, workload.chunks[0]):
             with h5py.File(path / f"{first:09}.h5", "w") as file:
-                file["X"] = block
+                file.create_dataset("X", data=block, **_hdf5_filters(codec))
     elif kind == "hdf5":
         with h5py.File(path, "w") as file:
-            filters = {} if codec == "none" else {"compression": codec, "shuffle": True}
+            filters = _hdf5_filters(codec)
             target = file.create_dataset(
                 "X", shape, workload.dtype, chunks=workload.chunks, **filters
             )
@@ -154,6 +161,7 @@ def open_array(workload, path):
         return zarr.open_array(path, mode="r")
     if kind == "hdf5":
         import h5py
+        import hdf5plugin  # noqa: F401  registers the filters
 
         return h5py.File(path)["X"]
     return np.load(path, mmap_mode=None if kind == "memory" else "r")

@@ -102,6 +102,8 @@ SWEEP = {
     "lzf": replace(BASE, storage="hdf5 lzf", chunks=None),
     "feature-major": replace(BASE, storage="npy fortran", chunks=None),
     "2000 files": replace(BASE, storage="files none", chunks=(250, 256)),
+    "2000 lzf files": replace(BASE, storage="files lzf", chunks=(250, 256)),
+    "bitshuffle": replace(BASE, storage="hdf5 bitshuffle", dtype="int16", chunks=(2000, 256)),
     "csc": replace(CELLS, rows=100_000, storage="h5ad csc", target=2),
     "h5ad gzip": replace(CELLS, rows=100_000, storage="h5ad gzip", target=2),
     **{

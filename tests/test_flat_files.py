@@ -1,5 +1,6 @@
 import pickle
 
+import h5py
 import netCDF4
 import numpy as np
 import pytest
@@ -155,3 +156,21 @@ def test_netcdf3_record_variables(tmp_path, both_routes, variant):
         file.createVariable("time", "f8", ("time",))[:] = np.arange(120)
         file.createVariable("level", dtype, ("time", "station"))[:] = data
     assert assert_reads(tmp_path / "x.nc", data).info_.passes == 1
+
+
+def test_files_of_one_size_are_each_read_by_their_own_header(tmp_path):
+    """The first three and the last two differ in their values alone; the others, in one detail."""
+    values = np.random.default_rng(0).integers(0, 100, (8, 30, 6)).astype("<i2")
+    scales = [1.0, 1.0, 1.0, 2.0, 2.0, 2.0, 2.0, 2.0]
+    for at, (block, scale) in enumerate(zip(values, scales, strict=True)):
+        with h5py.File(tmp_path / f"{at}.h5", "w") as file:
+            file["X"] = block.astype(">i2" if at == 4 else "<i2")
+            file["X"].attrs["scale_factor"] = scale
+    assert len({path.stat().st_size for path in tmp_path.iterdir()}) == 1
+    expected = np.concatenate(values * np.array(scales)[:, None, None])
+    source = streampca.open(tmp_path / "*.h5")
+    pca = streampca.fit(source, None)
+    np.testing.assert_allclose(pca.inverse_transform(pca.transform(source)), expected, atol=1e-9)
+    (tmp_path / "2.h5").write_bytes(b"")
+    with pytest.raises(streampca.ReadError, match=r"2\.h5:X changed"):
+        streampca.fit(source)

@@ -39,10 +39,10 @@ class FlatArray(Array):
         if min((offset, *shape)) < 0:
             raise ReadError(f"{name} has a damaged header: shape {self.shape} at byte {offset}")
         self.watch(location)
-        needed, length = offset + self._reach(self.shape), self.stamps[0][1][0]
-        if math.prod(shape) and length is not None and length < needed:
+        self.end, length = offset + self._reach(self.shape), self.stamps[0][1][0]
+        if math.prod(shape) and length is not None and length < self.end:
             raise ReadError(
-                f"{name} is truncated: shape {self.shape} takes {needed:,} bytes, "
+                f"{name} is truncated: shape {self.shape} takes {self.end:,} bytes, "
                 f"and the file has {length:,}"
             )
 

@@ -54,15 +54,15 @@ def open_file(location: Location) -> Iterator[h5py.File]:
             raise ReadError(f"{location.name} is damaged: {error}") from None
 
 
-def _local_file(file: h5py.File) -> LocalLocation | None:
+def _local_file(file: h5py.h5f.FileID) -> LocalLocation | None:
     """The path of an open file, if it still leads to that file."""
-    name = file.filename
-    if file.driver not in ("sec2", "windows") or not os.path.isfile(name):
+    name, driver = os.fsdecode(file.name), file.get_access_plist().get_driver()
+    if driver not in (h5py.h5fd.SEC2, h5py.h5fd.WINDOWS) or not os.path.isfile(name):
         return None
-    if not os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(name)):
+    if not os.path.samestat(os.fstat(file.get_vfd_handle()), os.stat(name)):
         return None
-    if file.id.get_intent() & h5py.h5f.ACC_RDWR:
-        file.flush()  # this process has it open for writing, and may hold data back
+    if file.get_intent() & h5py.h5f.ACC_RDWR:
+        h5py.h5f.flush(file)  # this process has it open for writing, and may hold data back
     return LocalLocation(os.path.abspath(name))
 
 
@@ -295,7 +295,7 @@ def describe(
     dataset: h5py.Dataset, name: str, remote: Location | None = None, nested: bool = False
 ) -> Array:
     """The fastest reader that fully understands a dataset's layout."""
-    location = remote or _local_file(dataset.file)
+    location = remote or _local_file(h5py.h5i.get_file_id(dataset.id))
     if dataset.is_virtual:
         if remote:
             raise UnsupportedDataError(

@@ -21,10 +21,12 @@ from .files import enclosing_store, locate, open_tree
 from .foreign import is_a
 from .labels import Labels, numbered
 from .lazy import LazySource
+from .locations import Location
 from .objects import table_of
 from .parts import DensePart, Part
 from .source import Source, stack
 from .sparse_parts import SparsePart
+from .twins import Pattern
 
 # The dtypes that need no decoding, and the relative spacing of their values.
 PLAIN_ROUNDING = {np.dtype(code): float(np.finfo(code).eps) for code in "efd"}
@@ -130,6 +132,20 @@ def _from_rows(rows: Sequence[Any], name: str) -> Any:
     return values
 
 
+def _files(locations: Sequence[Location], request: Request) -> list[Source]:
+    request = replace(request, stacked=request.stacked or len(locations) > 1)
+    found, pattern = [], None
+    for location in locations:
+        source = pattern.twin(location) if pattern else None
+        if source is None:
+            store, dataset = enclosing_store(location, request.options.dataset)
+            with open_tree(store) as root:
+                source = _source(find_table(root, dataset), request)
+            pattern = Pattern.of(source, location) if len(locations) > 1 else None
+        found.append(source)
+    return found
+
+
 def _sources(data: Any, request: Request, name: str) -> list[Source] | None:
     if isinstance(data, Source):
         if request.options.dataset is not None or request.options.sample_axes is not None:
@@ -138,18 +154,15 @@ def _sources(data: Any, request: Request, name: str) -> list[Source] | None:
             )
         return [data]
     if isinstance(data, str | os.PathLike):
-        found, locations = [], locate(data, request.options.storage_options)
-        request = replace(request, stacked=request.stacked or len(locations) > 1)
-        for location in locations:
-            store, dataset = enclosing_store(location, request.options.dataset)
-            with open_tree(store) as root:
-                found.append(_source(find_table(root, dataset), request))
-        return found
+        return _files(locate(data, request.options.storage_options), request)
     if isinstance(data, list | tuple):
         if not data:
             raise DataError("the list of data is empty")
         if not _is_rows(data):
             request = replace(request, stacked=len(data) > 1)
+            if all(isinstance(item, str | os.PathLike) for item in data):
+                options = request.options.storage_options
+                return _files([each for item in data for each in locate(item, options)], request)
             return [
                 open_source(item, request, f"item {at}", whole=True) for at, item in enumerate(data)
             ]

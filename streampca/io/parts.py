@@ -151,12 +151,10 @@ class DensePart(Part):
     chosen_columns: Rows | None = None
 
     def __post_init__(self) -> None:
-        sizes = (
-            math.prod(self.array.shape[a] for a in axes)
-            for axes in (self.row_axes, self.column_axes)
-        )
+        size = self.array.shape.__getitem__
+        shape = math.prod(map(size, self.row_axes)), math.prod(map(size, self.column_axes))
         dtype = self.packing.dtype if self.packing else self.array.dtype
-        vars(self).update(name=self.array.name, shape=tuple(sizes), dtype=dtype)
+        vars(self).update(name=self.array.name, shape=shape, dtype=dtype)
 
     @property
     def arrays(self) -> Sequence[Array]:

@@ -84,11 +84,11 @@ class Source:
         floats = {part.dtype for part in self.parts if part.dtype.kind == "f"}
         return self.epsilon or max((float(np.finfo(dtype).eps) for dtype in floats), default=0.0)
 
-    @property
+    @cached_property
     def sparse(self) -> bool:
         return all(part.sparse for part in self.parts)
 
-    @property
+    @cached_property
     def arrays(self) -> list[Array]:
         return [array for part in self.parts for array in part.arrays]
 
@@ -96,15 +96,15 @@ class Source:
     def portable(self) -> bool:
         return all(array.portable for array in self.arrays)
 
-    @property
+    @cached_property
     def remote(self) -> bool:
         return any(array.remote for array in self.arrays)
 
-    @property
+    @cached_property
     def stored_values(self) -> int:
         return sum(part.stored_values for part in self.parts)
 
-    @property
+    @cached_property
     def seconds_per_pass(self) -> float:
         """A rough cost of reading everything on one core."""
         return sum(math.prod(a.shape) * a.dtype.itemsize * a.seconds_per_byte for a in self.arrays)
@@ -240,6 +240,8 @@ def stack(sources: Sequence[Source]) -> Source:
         return sources[0]
     first = sources[0].features.loaded()
     for source in sources[1:]:
+        if source.features is sources[0].features:
+            continue
         if difference := first.difference(source.features.loaded()):
             raise DataError(
                 f"{sources[0].name} and {source.name} cannot be stacked: "

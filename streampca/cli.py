@@ -52,7 +52,9 @@ class _Command(click.Group):
     """Ends on a user's mistake with one line on stderr."""
 
     def main(self, *args: Any, **settings: Any) -> Any:  # type: ignore[override]
-        atexit.register(gc.freeze)  # a last collection over numba's modules is slow, and for nothing
+        atexit.register(
+            gc.freeze
+        )  # a last collection over numba's modules is slow, and for nothing
         try:
             sys.exit(super().main(*args, **{**settings, "standalone_mode": False}))
         except click.Abort:

@@ -53,6 +53,8 @@ def reader(data, **options):
 
 def assert_boxes_equal(draw, array, expected):
     """Boxes read one after another, into the same buffers, equal those of `expected`."""
+    if getattr(array, "group_size", 1) > 1:  # as if its chunks were larger
+        array.group_size = draw(st.sampled_from([1, 3, array.group_size]))
     with Session(Workspace(compiled=draw(st.booleans()))) as session:
         for box in [array.everything, *(draw(boxes(array.shape)) for _ in range(2))]:
             np.testing.assert_array_equal(array.read(box, session), expected[box])

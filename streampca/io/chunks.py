@@ -19,6 +19,7 @@ from .locations import Bytes, Location
 from .remote import REQUESTS_IN_FLIGHT
 
 SLICED_CHUNK_BYTES = 2**24  # larger uncompressed chunks are read in parts
+GROUP_BYTES = 2**19  # of small chunks that are read, unshuffled and placed in one go
 THREAD_BYTES = 2**20  # decoding that repays starting a thread
 
 
@@ -35,14 +36,27 @@ def is_present(at: Stored | None) -> bool:
     return at is not None and (at.size is not None or at.location.exists())
 
 
-class _Piece(NamedTuple):
-    """The overlap of a chunk and a box; one entry per axis."""
+def _one_run(found: Sequence[Stored | None], most: int) -> Stored | None:
+    """A range of one file that holds all these chunks, if there is one of at most `most` bytes."""
+    present = [at for at in found if at]
+    if not present or any(at.size is None or at.location != present[0].location for at in present):
+        return None
+    first = min(at.start for at in present)
+    size = max(at.start + (at.size or 0) for at in present) - first
+    return Stored(present[0].location, first, size, ()) if size <= most else None
 
-    cell: tuple[int, ...]
-    shape: tuple[int, ...]
-    inside: Box
+
+class _Piece(NamedTuple):
+    """The overlap of a box and a group of like chunks; one entry per axis."""
+
+    cells: tuple[range, ...]
+    chunk_shape: tuple[int, ...]
+    inside: Box  # of the group
     target: Box
     counted: tuple[int, ...]
+
+
+Fetched = list[tuple[Bytes, Stored] | None]  # for each chunk of a piece, unless it is absent
 
 
 class ChunkedArray(Array):
@@ -63,10 +77,17 @@ class ChunkedArray(Array):
         self.seconds_per_byte += sum(codecs.COMPRESSORS.get(name, 1e-10) for name in names)
         large = self.chunk_bytes > SLICED_CHUNK_BYTES
         self.sliced = large and not names and self.order[0] == 0 and self.location.seekable
-        self._back = tuple(np.argsort(self.order).tolist())
+        self._back = tuple(map(self.order.index, range(len(ticks))))
+        self.regular = all(isinstance(along, range) for along in ticks)
+        # Requests for remote chunks must be separate to be in flight together.
+        grouped = self.regular and not self.remote and not self.sliced
+        self.group_size = max(1, GROUP_BYTES // self.chunk_bytes) if grouped else 1
 
     @abstractmethod
     def locate(self, index: tuple[int, ...], session: Session) -> Stored | None: ...
+
+    def locate_all(self, group: Sequence[range], session: Session) -> list[Stored | None]:
+        return [self.locate(index, session) for index in itertools.product(*group)]
 
     @cached_property
     def grid(self) -> tuple[Ticks, ...]:
@@ -80,67 +101,110 @@ class ChunkedArray(Array):
         return any(is_present(self.locate(index, session)) for index in self.chunks_in(box))
 
     def _pieces(self, box: Box) -> list[_Piece]:
-        axes = []
-        for axis, (ticks, part, size) in enumerate(zip(self.ticks, box, self.shape, strict=True)):
-            along = []
-            for cell in cells(ticks, part):
-                low, high = ticks[cell], ticks[cell + 1]
+        axes: list[list[Any]] = []
+        room = self.group_size
+        for axis in reversed(range(len(box))):
+            ticks, part, along = self.ticks[axis], box[axis], []
+            touched = cells(ticks, part)
+            for at in range(0, len(touched), room):
+                some = touched[at : at + room]
+                low, high = ticks[some.start], ticks[some.stop]
                 first, last = max(low, part.start), min(high, part.stop)
-                counted = last - first if self.sliced and not axis else min(high, size) - low
+                read = (
+                    last - first if self.sliced and not axis else min(high, self.shape[axis]) - low
+                )
+                inside = slice(first - low, last - low)
                 target = slice(first - part.start, last - part.start)
-                along.append((cell, high - low, slice(first - low, last - low), target, counted))
-            axes.append(along)
+                along.append((some, (high - low) // len(some), inside, target, read))
+            axes.insert(0, along)
+            room = max(1, room // max(1, len(touched)))
         return [_Piece(*zip(*piece, strict=True)) for piece in itertools.product(*axes)]
 
-    def _fetch(
-        self, piece: _Piece, session: Session, space: Workspace | None
-    ) -> tuple[Bytes, Any] | None:
-        at = self.locate(piece.cell, session)
+    @property
+    def _most_stored(self) -> int:
+        """No codec doubles its input, so anything larger is damage, and is not read whole."""
+        return 2 * self.chunk_bytes + 2**16
+
+    def _fetch_one(self, at: Stored | None, space: Workspace | None) -> tuple[Bytes, Stored] | None:
         if at is None:
             return None
-        start, size = at.start, at.size
-        if self.sliced:
-            row = math.prod(piece.shape[1:]) * self.dtype.itemsize
-            start, size = start + piece.inside[0].start * row, extent(piece.inside)[0] * row
-        # No codec doubles its input, so anything larger is damage, and is not read whole.
-        most = 2 * self.chunk_bytes + 2**16
-        if size is not None:
-            size = min(size, most)
-        elif not self.remote:  # where a plain request is cheaper than a range
-            size = most
+        # From a server, a plain request is cheaper than a range.
+        whole = None if self.remote else self._most_stored
+        size = whole if at.size is None else min(at.size, self._most_stored)
         try:
-            return at.location.read(start, size, space), at
+            return at.location.read(at.start, size, space), at
         except FileNotFoundError:
             if at.size is None:
                 return None
             raise
 
+    def _fetch(self, piece: _Piece, session: Session, space: Workspace | None) -> Fetched:
+        found = self.locate_all(piece.cells, session)
+        if self.sliced and (at := found[0]):
+            row, rows = math.prod(piece.chunk_shape[1:]) * self.dtype.itemsize, piece.inside[0]
+            part = at._replace(
+                start=at.start + rows.start * row, size=(rows.stop - rows.start) * row
+            )
+            return [self._fetch_one(part, space) if is_present(at) else None]
+        if len(found) == 1:
+            return [self._fetch_one(found[0], space)]
+        if run := _one_run(found, 3 * GROUP_BYTES):
+            data, first = run.location.read(run.start, run.size, space), run.start
+            return [at and (data[at.start - first :][: at.size], at) for at in found]
+        return [self._fetch_one(at, None) for at in found]
+
+    def _undecodable(self, piece: _Piece, number: int, at: Stored, error: Exception) -> ReadError:
+        cell = list(itertools.product(*piece.cells))[number]
+        corner = tuple(ticks[index] for ticks, index in zip(self.ticks, cell, strict=True))
+        return ReadError(
+            f"{self.name}: chunk {cell}, which starts at {corner} and is stored in "
+            f"{at.location.name}, cannot be decoded: {error}"
+        )
+
+    def _decode_group(self, piece: _Piece, fetched: Fetched, space: Workspace) -> Bytes:
+        """The chunks' bytes, one after another."""
+        size, itemsize = self.chunk_bytes, self.dtype.itemsize
+        stack = space.buffer("group", (len(fetched), size), np.uint8)
+        shuffled = all(each and list(each[1].codecs[:1]) == ["shuffle"] for each in fetched)
+        for number, (each, row) in enumerate(zip(fetched, stack, strict=True)):
+            if each is None:
+                row.view(self.dtype)[:] = self.fill
+                continue
+            data, at = each
+            try:
+                row[:] = codecs.decode(data, at.codecs[shuffled:], size, itemsize, space, row)
+            except ValueError as error:
+                raise self._undecodable(piece, number, at, error) from None
+        if not shuffled:
+            return stack
+        return codecs.unshuffle(
+            stack, itemsize, space.buffer("unshuffled", stack.shape, np.uint8), space
+        )
+
     def _decode(
-        self,
-        piece: _Piece,
-        fetched: tuple[Bytes, Stored],
-        space: Workspace,
-        target: np.ndarray | None = None,
+        self, piece: _Piece, fetched: Fetched, space: Workspace, target: np.ndarray | None = None
     ) -> np.ndarray:
-        """The piece's values, decoded straight into `target` if it has the chunk's layout."""
-        (data, at), shape, inside = fetched, piece.shape, piece.inside
+        """The piece's values, decoded straight into `target` if it has a single chunk's layout."""
+        shape, inside, axes = piece.chunk_shape, piece.inside, range(len(self.shape))
+        if not any(fetched):
+            return np.broadcast_to(np.array(self.fill, self.dtype), extent(inside))
         if self.sliced:
             shape, inside = (extent(inside)[0], *shape[1:]), (slice(None), *inside[1:])
-        size = math.prod(shape) * self.dtype.itemsize
-        into = None
-        if target is not None and target.nbytes == size:
-            target = target.transpose(self.order)
-            into = target.reshape(-1).view(np.uint8) if target.flags.c_contiguous else None
-        try:
-            data = codecs.decode(data, at.codecs, size, self.dtype.itemsize, space, into)
-        except ValueError as error:
-            corner = tuple(ticks[cell] for ticks, cell in zip(self.ticks, piece.cell, strict=True))
-            raise ReadError(
-                f"{self.name}: chunk {piece.cell}, which starts at {corner} and is stored in "
-                f"{at.location.name}, cannot be decoded: {error}"
-            ) from None
-        stored = np.ndarray([shape[axis] for axis in self.order], self.dtype, data)
-        return stored.transpose(self._back)[inside]
+        if len(fetched) == 1 and fetched[0]:
+            (data, at), size, into = fetched[0], math.prod(shape) * self.dtype.itemsize, None
+            if target is not None and target.nbytes == size:
+                target = target.transpose(self.order)
+                into = target.reshape(-1).view(np.uint8) if target.flags.c_contiguous else None
+            try:
+                data = codecs.decode(data, at.codecs, size, self.dtype.itemsize, space, into)
+            except ValueError as error:
+                raise self._undecodable(piece, 0, at, error) from None
+        else:
+            data = self._decode_group(piece, fetched, space)
+        counts = list(map(len, piece.cells))
+        stored = np.ndarray([*counts, *(shape[axis] for axis in self.order)], self.dtype, data)
+        side_by_side = stored.transpose([i for a in axes for i in (a, len(axes) + self._back[a])])
+        return side_by_side.reshape([counts[axis] * shape[axis] for axis in axes])[inside]
 
     def _band(self, size: tuple[int, ...], space: Workspace) -> np.ndarray:
         """A buffer laid out so that copying a chunk into it writes long runs."""
@@ -155,10 +219,9 @@ class ChunkedArray(Array):
         pieces = self._pieces(box)
         session.tally.values += sum(math.prod(piece.counted) for piece in pieces)
         if len(pieces) == 1:
-            if fetched := self._fetch(pieces[0], session, session.space):
-                return self._decode(pieces[0], fetched, session.space)
-            session.tally.absent_chunks += 1
-            return np.broadcast_to(np.array(self.fill, self.dtype), extent(box))
+            fetched = self._fetch(pieces[0], session, session.space)
+            session.tally.absent_chunks += sum(each is None for each in fetched)
+            return self._decode(pieces[0], fetched, session.space)
         band = self._band(extent(box), session.space)
         ahead: list[Any] = []
         if self.remote:
@@ -173,12 +236,14 @@ class ChunkedArray(Array):
                 piece = pieces[at]
                 fetched = ahead[at].result() if ahead else self._fetch(piece, session, space)
                 target = band[piece.target]  # NumPy skips the copy of an array onto itself
-                target[...] = self._decode(piece, fetched, space, target) if fetched else self.fill
-                absent += not fetched
+                target[...] = self._decode(piece, fetched, space, target)
+                absent += sum(each is None for each in fetched)
             return absent
 
         try:
-            members = min(len(pieces), len(pieces) * self.chunk_bytes // THREAD_BYTES)
+            members = min(
+                len(pieces), len(pieces) * self.group_size * self.chunk_bytes // THREAD_BYTES
+            )
             session.tally.absent_chunks += sum(session.space.share(work, members))
         finally:
             for request in ahead:
@@ -192,7 +257,11 @@ class ChunkedArray(Array):
             chunk = chunk * min(size[0], self.chunk_shape[0]) // self.chunk_shape[0]
             count += 1
         stages = 1 + sum(name not in codecs.CHECKSUMS for name in self.codecs)
-        single = count == 1 and all(isinstance(ticks, range) for ticks in self.ticks)
-        band = 0 if single else super().read_bytes(size, threads) + 600 * count
+        single = count == 1 and self.regular
+        group = min(count, self.group_size)
+        held = stages * chunk if group == 1 else group * (5 * chunk + 600) + 3 * GROUP_BYTES
+        band = (
+            0 if single else super().read_bytes(size, threads) + 600 * ceil_div(count, group or 1)
+        )
         fetched_ahead = 2 * count * chunk if self.remote else 0
-        return band + min(threads, count) * stages * chunk + fetched_ahead
+        return band + min(threads, count) * held + fetched_ahead

@@ -56,17 +56,18 @@ def strip_checksum(name: str, data: Bytes) -> Bytes:
     return body
 
 
-def _unshuffle(data: Bytes, itemsize: int, out: Bytes, space: Workspace) -> Bytes:
-    whole = len(data) - len(data) % itemsize
-    planes = data[:whole].reshape(itemsize, -1)
+def unshuffle(chunks: Bytes, itemsize: int, out: Bytes, space: Workspace) -> Bytes:
+    """Each row of `chunks` is one chunk's planes of bytes, and any odd bytes after them."""
+    whole = chunks.shape[1] - chunks.shape[1] % itemsize
+    planes = chunks[:, :whole].reshape(len(chunks), itemsize, -1)
     if space.compiled and itemsize in (2, 4, 8):
         from ..kernels import layout
 
-        layout.unshuffle(planes, out[:whole].view(f"<u{itemsize}"))
+        layout.unshuffle(planes, out[:, :whole].view(f"<u{itemsize}"))
     else:
-        for byte, plane in enumerate(planes):
-            out[byte:whole:itemsize] = plane
-    out[whole:] = data[whole:]
+        for byte in range(itemsize):
+            out[:, byte:whole:itemsize] = planes[:, byte]
+    out[:, whole:] = chunks[:, whole:]
     return out
 
 
@@ -87,7 +88,7 @@ def decode(
         if name in CHECKSUMS:
             data = strip_checksum(name, data)
             continue
-        expected = size + CHECKSUM_BYTES * sum(map(codecs[:stage].count, CHECKSUMS))
+        expected = size + (stage and CHECKSUM_BYTES * sum(map(codecs[:stage].count, CHECKSUMS)))
         out = (
             space.buffer(f"decoded {stage}", [expected], np.uint8)
             if stage or into is None
@@ -102,7 +103,7 @@ def decode(
                     f"({error})"
                 ) from None
         elif len(data) == expected:
-            data = _unshuffle(data, itemsize, out, space)
+            data = unshuffle(data[None], itemsize, out[None], space)[0]
     if len(data) != size:
         raise ValueError(f"it holds {len(data):,} bytes, not the declared {size:,}")
     return data

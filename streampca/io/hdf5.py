@@ -153,18 +153,26 @@ class _ChunkTable:
         )
         table = np.frombuffer(rows, np.int64).reshape(-1, 3 + dataset.ndim)
         table = table[(table[:, 3:] < dataset.shape).all(axis=1)]
-        self.steps = dense_strides(_chunk_counts(dataset), 1)
-        self.complete = len(table) == math.prod(_chunk_counts(dataset))
-        if math.prod(_chunk_counts(dataset)) >= 2**63:
+        counts = _chunk_counts(dataset)
+        self.steps, self.complete = dense_strides(counts, 1), len(table) == math.prod(counts)
+        if math.prod(counts) >= 2**63:
             raise RuntimeError(f"its shape {dataset.shape} has more chunks than a file can hold")
         keys = table[:, 3:] // dataset.chunks @ np.array(self.steps, np.int64)
         order = np.argsort(keys)
         self.keys, self.entries = keys[order], table[order, :3]
 
+    def find_all(self, group: Sequence[range]) -> list[list[int] | None]:
+        keys = [0]
+        for cells, step in zip(group, self.steps, strict=True):
+            keys = [key + cell * step for key in keys for cell in cells]
+        if not len(self.keys):
+            return [None] * len(keys)
+        at = np.minimum(self.keys.searchsorted(keys), len(self.keys) - 1)
+        found = zip(keys, self.keys[at].tolist(), self.entries[at].tolist(), strict=True)
+        return [entry if key == nearest else None for key, nearest, entry in found]
+
     def find(self, index: tuple[int, ...]) -> list[int] | None:
-        key = sum(cell * step for cell, step in zip(index, self.steps, strict=True))
-        at = self.keys.searchsorted(key)
-        return self.entries[at].tolist() if at < len(self.keys) and self.keys[at] == key else None
+        return self.find_all([range(cell, cell + 1) for cell in index])[0]
 
 
 class Hdf5Chunks(ChunkedArray):
@@ -175,25 +183,34 @@ class Hdf5Chunks(ChunkedArray):
         self.shape, self.dtype = dataset.shape, dataset.dtype
         self.watch(location)
         ticks = regular_grid(self.shape, dataset.chunks)
-        self.describe(ticks, filters, _fill_value(dataset), range(dataset.ndim))
         self.table = _ChunkTable(dataset)
+        fill = 0 if self.table.complete else _fill_value(dataset)
+        self.describe(ticks, filters, fill, range(len(ticks)))
         self.complete, self.index_bytes = self.table.complete, 100 * len(self.table.keys)
-        if dataset.file.userblock_size and len(self.table.keys):
+        user_block = h5py.h5i.get_file_id(dataset.id).get_create_plist().get_userblock()
+        if user_block and len(self.table.keys):
             # Older HDF5 builds leave the user block out of chunk addresses.
             first = dataset.id.get_chunk_info(0)
             stored = dataset.id.read_direct_chunk(first.chunk_offset)[1]
             index = tuple(o // c for o, c in zip(first.chunk_offset, dataset.chunks, strict=True))
             address = (self.table.find(index) or [0])[0]
             if location.read(address, first.size).tobytes() != stored:
-                self.table.entries[:, 0] += dataset.file.userblock_size
+                self.table.entries[:, 0] += user_block
 
-    def locate(self, index: tuple[int, ...], session: Session) -> Stored | None:
-        entry = self.table.find(index)
+    def _stored(self, entry: list[int] | None) -> Stored | None:
         if entry is None:
             return None
         address, size, skipped = entry
-        applied = [name for bit, name in enumerate(self.codecs) if not skipped >> bit & 1]
+        applied = self.codecs
+        if skipped:
+            applied = [name for bit, name in enumerate(applied) if not skipped >> bit & 1]
         return Stored(self.location, address, size, applied)
+
+    def locate(self, index: tuple[int, ...], session: Session) -> Stored | None:
+        return self._stored(self.table.find(index))
+
+    def locate_all(self, group: Sequence[range], session: Session) -> list[Stored | None]:
+        return list(map(self._stored, self.table.find_all(group)))
 
 
 def _read_box(dataset: h5py.Dataset, box: Box) -> np.ndarray:

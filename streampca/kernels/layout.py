@@ -2,15 +2,14 @@
 
 import numpy as np
 
-from .compiling import kernel
+from .compiling import inner, kernel
 from .vectors import VECTOR_BYTES, transpose_square
 
 Array = np.ndarray
 
 
-@kernel
-def unshuffle(planes: Array, out: Array) -> None:
-    """Join planes of bytes, least significant first, into unsigned words of 2, 4 or 8 bytes."""
+@inner
+def _join_planes(planes: Array, out: Array) -> None:
     if out.itemsize == 4:
         a, b, c, e = planes[0], planes[1], planes[2], planes[3]
         for i in range(len(out)):
@@ -23,6 +22,13 @@ def unshuffle(planes: Array, out: Array) -> None:
             plane, shift = planes[byte][first : first + 2048], np.uint64(8 * byte)
             for i in range(len(words)):
                 words[i] |= np.uint64(plane[i]) << shift
+
+
+@kernel
+def unshuffle(chunks: Array, out: Array) -> None:
+    """Join each chunk's planes of bytes, lowest first, into unsigned words of 2, 4 or 8 bytes."""
+    for chunk in range(len(chunks)):
+        _join_planes(chunks[chunk], out[chunk])
 
 
 @kernel

@@ -21,10 +21,10 @@ from .options import (
     ModelOptions,
     ReadKeywords,
     ReadOptions,
-    RunOptions,
     StatsKeywords,
     check_keywords,
     pick,
+    reading_and_run,
 )
 from .planning import Plan, check_width, choose_for_stream
 from .preprocessing import Steps
@@ -56,34 +56,19 @@ def fit(
     return StreamingPCA(n_components, **model).fit(data, **rest)
 
 
-def _split(options: Any) -> tuple[ReadOptions, RunOptions]:
-    return ReadOptions(**pick(options, ReadOptions)), RunOptions(**pick(options, RunOptions))
-
-
 def plan(data: Any, n_components: Components = "auto", **options: Unpack[AllKeywords]) -> Plan:
     """What `fit` would do: its solver and why, its passes and its memory. Makes no pass."""
     check_keywords(options, AllKeywords)
-    model, (reading, run) = (
-        ModelOptions(n_components, **pick(options, ModelOptions)),
-        _split(options),
-    )
+    model = ModelOptions(n_components, **pick(options, ModelOptions))
+    reading, run = reading_and_run(options)
     opened = open_data(data, Request(reading))
     if isinstance(opened, Source):
         return plan_of(pose(opened, model, reading, run))
     machine = Machine.of(run, portable=False)
-    solver, reason, memory = choose_for_stream(
-        model, Features.of(opened.head, model.features, None).width, machine
-    )
-    return Plan(
-        "an iterable of batches",
-        opened.shape,
-        solver,
-        reason,
-        1,
-        memory,
-        machine.memory,
-        "this process",
-    )
+    width = Features.of(opened.head, model.features, None).width
+    solver, reason, memory = choose_for_stream(model, width, machine)
+    name = "an iterable of batches"
+    return Plan(name, opened.shape, solver, reason, 1, memory, machine.memory, "this process")
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +92,8 @@ class Stats:
 def stats(data: Any, **options: Unpack[StatsKeywords]) -> Stats:
     """Each feature's mean, variance, range and counts after `preprocess`, in one pass."""
     check_keywords(options, StatsKeywords)
-    model, (reading, run) = ModelOptions(**pick(options, ModelOptions)), _split(options)
+    model = ModelOptions(**pick(options, ModelOptions))
+    reading, run = reading_and_run(options)
     opened = open_data(data, Request(reading, column_allowed=True))
     first = opened.head if isinstance(opened, Batches) else opened
     check_width(first.shape[1], Machine.of(run, portable=False))

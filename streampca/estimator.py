@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from . import display, labelled, persistence, streams
+from . import display, labelled, merging, persistence, streams
 from .attributes import Attributes
 from .errors import DataError, NotFittedError, OptionError, PrecisionError, UnsupportedDataError
 from .fitting import Fitted, fit_source
@@ -269,6 +269,6 @@ def merge(models: Iterable[StreamingPCA], weights: Sequence[float] | None = None
         raise OptionError(
             "merge needs a list of one or more StreamingPCA models; use streampca.load for files"
         )
-    merged = streams.merge([(model._fitted, model.options) for model in models], weights)
+    merged = merging.merge([(model._fitted, model.options) for model in models], weights)
     first = next((model for model in models if model._fitted), models[0])
     return StreamingPCA._of(merged, first.options)

@@ -24,7 +24,8 @@ from .options import ModelOptions, ReadOptions, RunOptions
 from .planning import SOLVERS, Plan, check_width, choose, describe
 from .preprocessing import Steps
 from .scaling import check_size
-from .solvers import gram, krylov
+from .solvers import krylov
+from .solvers.gram_folds import Columns, Presence
 from .solvers.job import Job, Problem, Solution
 from .summaries.accumulator import Accumulator
 from .summaries.audit import Audit
@@ -36,7 +37,7 @@ from .summaries.statistics import Statistics
 
 _CHECKPOINT_KINDS = (
     Accumulator, Audit, Covariance, LowRank, Moments, Partial, Product, RotatedCovariance,
-    Statistics, Subspace, Variances, krylov.State, gram.Columns, gram.Presence,
+    Statistics, Subspace, Variances, krylov.State, Columns, Presence,
 )  # fmt: skip
 
 

@@ -243,7 +243,11 @@ def pick(keywords: Mapping[str, Any], record: Any) -> dict[str, Any]:
     return {name: keywords[name] for name in keywords.keys() & record.__dataclass_fields__.keys()}
 
 
+def reading_and_run(keywords: Mapping[str, Any]) -> tuple[ReadOptions, RunOptions]:
+    return ReadOptions(**pick(keywords, ReadOptions)), RunOptions(**pick(keywords, RunOptions))
+
+
 def split_call(keywords: Mapping[str, Any], allowed: Any) -> tuple[ReadOptions, RunOptions]:
     """Check a call's keywords and sort them into the reading and the run."""
     check_keywords(keywords, allowed)
-    return ReadOptions(**pick(keywords, ReadOptions)), RunOptions(**pick(keywords, RunOptions))
+    return reading_and_run(keywords)

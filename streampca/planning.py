@@ -12,9 +12,7 @@ from .solvers import covariance, gram, incremental, krylov
 from .solvers.job import VECTOR_BYTES, Estimate, Problem
 
 SOLVERS = {"covariance": covariance, "incremental": incremental, "krylov": krylov, "gram": gram}
-CONTINUABLE_WIDTH = (
-    4096  # up to here, "auto" gives a model that `partial_fit` and `merge` can continue
-)
+CONTINUABLE_WIDTH = 4096  # up to here, "auto" gives a model that can be continued and merged
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,10 +66,8 @@ class Plan:
 
 def check_width(width: int, machine: Machine) -> None:
     """Refuse a width whose vectors alone would not fit, before any of them is built."""
-    if OVERHEAD + VECTOR_BYTES * width > machine.memory:
-        raise too_little_memory(
-            f"a model of {width:,} features", OVERHEAD + VECTOR_BYTES * width, machine.memory
-        )
+    if (needed := OVERHEAD + VECTOR_BYTES * width) > machine.memory:
+        raise too_little_memory(f"a model of {width:,} features", needed, machine.memory)
 
 
 def choose(problem: Problem, forced: str | None = None) -> tuple[Estimate, str]:
@@ -89,9 +85,8 @@ def choose(problem: Problem, forced: str | None = None) -> tuple[Estimate, str]:
         except OptionError:
             continue
         if "covariance" in estimates and problem.width <= CONTINUABLE_WIDTH:
-            return estimates[
-                name
-            ], f"with at most {CONTINUABLE_WIDTH} features it is exact and can be continued"
+            reason = f"with at most {CONTINUABLE_WIDTH} features it is exact and can be continued"
+            return estimates["covariance"], reason
     if not estimates:
         raise min(refusals.values(), key=lambda error: error.needed)
     best = min(estimates.values(), key=lambda estimate: estimate.seconds)
@@ -115,43 +110,30 @@ def choose_for_stream(options: ModelOptions, width: int, machine: Machine) -> tu
     size = incremental.sketch_size(options, width)
     count = width if options.share else options.count(width)
     model = VECTOR_BYTES * width + 24 * width * min(count, size)
-    needs = {
-        "covariance": 8 * width**2
-        + covariance.scratch_bytes(width, machine.cores)
-        + covariance.solve_bytes(width, count, model),
-        "incremental": 2 * incremental.state_bytes(size, width) + model,
-    }
-    solver, reason = options.solver, "it was asked for"
-    if solver == "auto":
-        fits = OVERHEAD + needs["covariance"] <= machine.memory
-        exact = fits and (width <= CONTINUABLE_WIDTH or options.scale or 3 * size > width)
-        solver = (
-            "covariance" if exact or needs["covariance"] < needs["incremental"] else "incremental"
-        )
-        reason = (
-            "it is exact and can be continued"
-            if solver == "covariance"
-            else (
-                "the data is read once, and a covariance would take "
-                f"{format_size(needs['covariance'])}"
-            )
-        )
+    exact = OVERHEAD + 8 * width**2 + covariance.scratch_bytes(width, machine.cores)
+    exact += covariance.solve_bytes(width, count, model)
+    sketched = OVERHEAD + 2 * incremental.state_bytes(size, width) + model
+    preferred = width <= CONTINUABLE_WIDTH or options.scale or 3 * size > width
+    solver: str
+    if options.solver != "auto":
+        solver, reason = options.solver, "it was asked for"
+    elif (preferred and exact <= machine.memory) or exact < sketched:
+        solver, reason = "covariance", "it is exact and can be continued"
+    else:
+        solver = "incremental"
+        reason = f"the data is read once, and a covariance would take {format_size(exact)}"
     if solver == "incremental" and options.scale and size < width:
         raise OptionError(
             f"scale=True cannot be right on a stream that is truncated to sketch_size={size} of "
-            f"{width} features: the "
-            "scale is known only at the end, and a truncated SVD cannot be rescaled. Fit a "
-            "file, or pass "
-            "feature_factor=1/std from streampca.stats, or allow the covariance its "
-            f"{format_size(OVERHEAD + needs['covariance'])}"
+            f"{width} features: the scale is known only at the end, and a truncated SVD cannot be "
+            "rescaled. Fit a file, or pass feature_factor=1/std from streampca.stats, or allow "
+            f"the covariance its {format_size(exact)}"
         )
-    if OVERHEAD + needs[solver] > machine.memory:
-        raise too_little_memory(
-            f"the {solver} solver, for a stream of {width:,} features,",
-            OVERHEAD + needs[solver],
-            machine.memory,
-        )
-    return solver, reason, OVERHEAD + needs[solver]
+    needed = exact if solver == "covariance" else sketched
+    if needed > machine.memory:
+        what = f"the {solver} solver, for a stream of {width:,} features,"
+        raise too_little_memory(what, needed, machine.memory)
+    return solver, reason, needed
 
 
 def describe(problem: Problem, estimate: Estimate, reason: str) -> Plan:

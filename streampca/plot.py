@@ -14,7 +14,7 @@ from .display import printable
 from .errors import DataError, MissingExtraError, OptionError
 from .estimator import StreamingPCA
 from .io.labels import Labels
-from .io.lazy import LazySource
+from .io.lazy import counted
 from .io.opening import Request, open_source
 from .io.source import Source
 from .kernels import blocks
@@ -166,8 +166,7 @@ def scores(
     `pca` adds each component's share to the labels. `color` has a number or a category for each
     sample; with it, many samples are thinned to a seeded random subset in place of a density.
     """
-    source = open_source(values, Request(ReadOptions()), "the scores")
-    source = source.counted() if isinstance(source, LazySource) else source
+    source = counted(open_source(values, Request(ReadOptions()), "the scores"))
     count, width = source.shape
     if not count or width < 2 or np.size(components) != 2:
         raise DataError(

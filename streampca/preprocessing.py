@@ -26,9 +26,10 @@ def _log1p(block: Block) -> Block:
 def _row_factors(block: Block, step: Step) -> np.ndarray:
     """Rows of zeros stay as they are."""
     totals = blocks.row_totals(block.data, squared=step == "l2")
-    wanted, found = (
-        (step["normalize_total"], totals) if isinstance(step, Mapping) else (1, np.sqrt(totals))
-    )
+    if isinstance(step, Mapping):
+        wanted, found = step["normalize_total"], totals
+    else:
+        wanted, found = 1, np.sqrt(totals)
     return wanted / np.where(found == 0, wanted, found)
 
 
@@ -63,15 +64,18 @@ class Steps:
         return self.fill is not None or any(step != "log1p" for step in self.preprocess)
 
     @property
+    def changes_values(self) -> bool:
+        return bool(self.preprocess) or self.fill is not None or self.bounds is not None
+
+    @property
     def bytes_per_value(self) -> int:
         """Of the copies that may exist at once."""
         copies = len(self.preprocess) + (self.fill is not None) + (self.bounds is not None)
         return 8 * min(copies, 2) + 8 * bool(copies) + 8 * (self.columns is not None)
 
     def __call__(self, block: Block, space: Workspace) -> Block:
-        block = (
-            block.with_data(blocks.widened(block.data, space)) if self.bytes_per_value else block
-        )
+        if self.changes_values or self.columns is not None:
+            block = block.with_data(blocks.widened(block.data, space))
         # Columns are chosen as soon as no step needs the others, so that less is computed.
         last = max((at for at, step in enumerate(self.preprocess) if step != "log1p"), default=-1)
         if last < 0:

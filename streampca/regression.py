@@ -20,10 +20,9 @@ from .options import (
     ModelOptions,
     PassKeywords,
     PathLike,
-    ReadOptions,
-    RunOptions,
     check_keywords,
     pick,
+    reading_and_run,
 )
 from .preprocessing import Steps
 from .projections import Projection
@@ -133,7 +132,7 @@ def _solve(
         lengths = np.sqrt(scaling.squares + scaling.uncentred**2)
         scaling = replace(scaling, multiplier=active / np.where(active, lengths, 1))
     elif not options.share:
-        size = min(size, wanted(np.zeros(0), options, scaling))
+        size = min(size, options.count(scaling.available))
     matrix = covariance.scaled_scatter(data.summary, scaling, active)
     values, vectors = leading_eigenpairs(matrix, size)
     del matrix
@@ -167,8 +166,7 @@ def regress(
     model = ModelOptions(n_components, ddof=0, **pick(options, ModelOptions))
     if model.missing == "mean":
         raise OptionError('regress takes missing="drop_samples" or "drop_features", not "mean"')
-    reading = ReadOptions(**pick(options, ReadOptions))
-    run = RunOptions(**pick(options, RunOptions))
+    reading, run = reading_and_run(options)
     source = open_source(X, Request(reading, column_allowed=True), "X")
     problem = pose(source, model, reading, run, y)
     targets, features, width = problem.scan.targets, problem.features, problem.features.width

@@ -131,8 +131,7 @@ class Scaling:
             moved = (self.shift - later.shift) + (self.remainder - later.remainder)
             moved += (self.uncentred - later.uncentred) / np.sqrt(self.weight)
             slack = 1e-6 * np.sqrt(self.squares / self.weight) + 1e-12 * np.abs(self.mean)
-            same = bool((np.abs(moved) <= slack + 1e-300).all()) and np.allclose(
-                self.squares, later.squares, 1e-3, 1e-30
-            )
+            same_mean = bool((np.abs(moved) <= slack + 1e-300).all())
+            same = same_mean and np.allclose(self.squares, later.squares, 1e-3, 1e-30)
         if not same:
             raise ReadError(f"{name} changed between two passes over it; run the call again")

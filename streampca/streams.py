@@ -1,10 +1,9 @@
-"""Continuing a model: with more rows, or with other models."""
+"""Models of rows that arrive in batches, or in one small array."""
 
 import copy
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -43,10 +42,6 @@ SMALL_FIT_VALUES = 2**19
 LARGEST_VALUE = 1e150
 
 _DEFAULT_RUN = RunOptions()
-# Merged models must agree in all other options. These are compared once resolved, or play no part.
-_NOT_COMPARED = {
-    "features", "feature_factor", "solver", "sketch_size", "tol", "max_passes", "random_state",
-}  # fmt: skip
 
 
 def begin(source: Source, options: ModelOptions, run: RunOptions) -> Fitted:
@@ -88,12 +83,11 @@ def continuable(fitted: Fitted, options: ModelOptions, action: str) -> Accumulat
     raise OptionError(f"this model cannot {action}, because {reason}")
 
 
-def _solver(state: Accumulator) -> str:
-    return "incremental" if isinstance(state.summary, LowRank) else "covariance"
-
-
-def _sketch_size(state: Accumulator) -> int | None:
-    return state.summary.size if isinstance(state.summary, LowRank) else None
+def solver_settings(state: Accumulator) -> dict[str, Any]:
+    """The options that give a state of this kind."""
+    if isinstance(state.summary, LowRank):
+        return {"solver": "incremental", "sketch_size": state.summary.size}
+    return {"solver": "covariance", "sketch_size": None}
 
 
 def _refuse_overflow(block: Block) -> None:
@@ -123,7 +117,7 @@ def _add_block(state: Accumulator, block: Block, run: RunOptions, space: Workspa
     seconds_a_row = width * min(width, 1024) * BLAS_PRODUCT
     large = rows * seconds_a_row > COMPILED_WORK / 200
     space.compiled = large and (state.rows + rows) * seconds_a_row > COMPILED_WORK / 8
-    single = _solver(state) == "covariance" and (space.tiled or width <= 256)
+    single = isinstance(state.summary, Covariance) and (space.tiled or width <= 256)
     with blas_threads(1 if single else space.threads):
         state.update(block, space)
 
@@ -180,14 +174,14 @@ def _on_a_stream(error: GapError, options: ModelOptions) -> GapError:
     )
 
 
-def _as_one_block(scan: RowScan) -> Block | None:
+def _as_one_block(scan: RowScan, space: Workspace) -> Block | None:
     """A small batch in memory, if the accumulator would take or refuse it as a whole."""
     source = scan.source
     held = len(source.parts) == 1 and all(isinstance(a, MemoryArray) for a in source.arrays)
     if not held or source.stored_values > BATCH_VALUES:
         return None
     rows = source.stored_rows
-    block, *more = scan.blocks((0, rows), Limits(rows, rows), Workspace(), Tally())
+    block, *more = scan.blocks((0, rows), Limits(rows, rows), space, Tally())
     whole = not more and (blocks.is_dense(block.data) or blocks.all_finite(block.data))
     return block if whole else None
 
@@ -208,7 +202,7 @@ def add_source(
     if source.shape[0] == 0:
         return fitted
     try:
-        if run.checkpoint is None and (block := _as_one_block(scan)):
+        if run.checkpoint is None and (block := _as_one_block(scan, space)):
             with Progress(run.progress or False, len(block)) as progress:
                 _add_block(state, block, run, space)
                 fitted.model = None
@@ -227,7 +221,8 @@ def _accumulate(
     state: Accumulator, features: Features, scan: RowScan, options: ModelOptions, run: RunOptions
 ) -> tuple[Accumulator, int]:
     """A pass into a new state like `state`, and the number of absent chunks that it met."""
-    summary, size = state.summary, _sketch_size(state)
+    summary, settings = state.summary, solver_settings(state)
+    solver, size = settings["solver"], settings["sketch_size"]
     make: Any = Covariance
     if isinstance(summary, LowRank):
         make = partial(LowRank, size=summary.size, multiplier=summary.multiplier)
@@ -237,7 +232,7 @@ def _accumulate(
     machine = Machine.of(run, scan.source.portable)
     held = 8 * features.width * min(size or features.width, features.width) * bool(state.rows)
     problem = Problem(scan, features, planned, replace(machine, memory=machine.memory - held))
-    more, job = run_job(problem, run, lambda job: job.accumulate("rows", make), _solver(state))
+    more, job = run_job(problem, run, lambda job: job.accumulate("rows", make), solver)
     if not np.isfinite(more.summary.squares).all():
         raise DataError(f"the squares of {scan.source.name} overflow float64; rescale the data")
     return more, job.runner.tally.absent_chunks
@@ -306,55 +301,3 @@ def _model_of(state: Accumulator, fitted: Fitted, options: ModelOptions) -> Mode
         assert isinstance(state.summary, Covariance)
         spectrum = covariance.spectrum(state.summary, scaling, options)
     return Model.of(spectrum, scaling, fitted.features, options, fitted.epsilon)
-
-
-def _checked_weights(weights: Any, count: int) -> list[float]:
-    values = np.ones(count) if weights is None else np.asarray(weights)
-    numbers = values.shape == (count,) and values.dtype.kind in "biuf"
-    if not (numbers and all(0 <= value < math.inf for value in values) and values.any()):
-        raise OptionError(
-            f"weights={weights!r} must be {count} finite numbers, none negative and not all zero"
-        )
-    return [float(value) for value in values]
-
-
-def _check_alike(models: Sequence[tuple[int, dict[str, Any]]]) -> None:
-    """Refuse numbered models whose settings differ from those of the first."""
-    for number, theirs in models[1:]:
-        first, mine = models[0]
-        for name in mine:
-            if mine[name] != theirs[name]:
-                raise OptionError(
-                    f"models {first} and {number} differ in {name}: "
-                    f"{mine[name]!r} and {theirs[name]!r}"
-                )
-
-
-def merge(models: Sequence[tuple[Fitted | None, ModelOptions]], weights: Any) -> Fitted | None:
-    """A new state of all the models' rows; None if none of them has seen data."""
-    factors = _checked_weights(weights, len(models))
-    names = [field.name for field in fields(ModelOptions) if field.name not in _NOT_COMPARED]
-    _check_alike(
-        [(at, {name: getattr(own, name) for name in names}) for at, (_, own) in enumerate(models)]
-    )
-    begun = {at: fitted for at, (fitted, _) in enumerate(models) if fitted}
-    if not begun:
-        return None
-    states = {at: continuable(each, models[at][1], "be merged") for at, each in begun.items()}
-    # Where only some models have names or coordinates, the others are held to those.
-    labelled = max(begun, key=lambda at: len(begun[at].features.labels.coords))
-    features = begun[labelled].features
-    for at, each in begun.items():
-        if difference := features.difference(each.features):
-            raise DataError(f"models {labelled} and {at} differ in {difference}")
-    _check_alike(
-        [(at, {"solver": _solver(s), "sketch_size": _sketch_size(s)}) for at, s in states.items()]
-    )
-    # One copy at a time, since each may be d × d.
-    copies = (state.finished(factors[at], f"model {at}") for at, state in states.items())
-    merged = next(copies)
-    for other in copies:
-        merged.merge(other)
-    epsilon = max(each.epsilon for each in begun.values())
-    absent = sum(each.absent_chunks for each in begun.values())
-    return Fitted(features, epsilon, None, merged, absent)

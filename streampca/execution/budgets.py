@@ -74,11 +74,8 @@ class _Sizing:
         source = scan.source
         self.lazy = isinstance(source, LazySource)
         self.rows = max(1, source.stored_rows or 10**6)
-        self.row_values = (
-            max(1, source.stored_values // self.rows)
-            if source.sparse and not self.lazy
-            else source.shape[1]
-        )
+        counted = source.sparse and not self.lazy
+        self.row_values = max(1, source.stored_values // self.rows) if counted else source.shape[1]
         self.seconds = demand.seconds + source.seconds_per_pass
         self.large = self.seconds > COMPILED_WORK
         self.ceiling = machine.worker_memory if machine.client else machine.memory
@@ -99,9 +96,8 @@ class _Sizing:
         step = self.source.band_rows
         wanted = block_rows
         if self.source.remote:
-            wanted = max(
-                wanted, REMOTE_BAND_BYTES // (self.row_values * self.source.dtype.itemsize)
-            )
+            row_bytes = self.row_values * self.source.dtype.itemsize
+            wanted = max(wanted, REMOTE_BAND_BYTES // row_bytes)
         return min(self.rows, max(step, wanted // step * step))
 
     def spans(self, lanes: int) -> int:
@@ -113,9 +109,8 @@ class _Sizing:
             return 4 * lanes
         # Several spans a lane even out their speeds, but each costs a start and a merge.
         affordable = int(self.seconds / lanes / (0.5 + 10 * MERGE_SECONDS * self.demand.state))
-        return lanes * (
-            max(1, min(4, affordable)) if lanes > 1 and self.demand.state < LARGE_STATE else 1
-        )
+        several = lanes > 1 and self.demand.state < LARGE_STATE
+        return lanes * (max(1, min(4, affordable)) if several else 1)
 
     def _block_bytes(self, rows: int) -> float:
         source, demand = self.source, self.demand
@@ -200,9 +195,8 @@ def choose_budget(scan: RowScan, demand: Demand, machine: Machine, what: str) ->
             break
 
     def split(band: int, threads: int) -> Budget:
-        return sizing.budget(
-            lanes, threads, Limits(max(1, min(best // 4, ceil_div(band, 8))), band)
-        )
+        block_rows = max(1, min(best // 4, ceil_div(band, 8)))
+        return sizing.budget(lanes, threads, Limits(block_rows, band))
 
     step = sizing.band_rows(1)
     least = ceil_div(step, 64)  # more decoding than this is no way to read a file
@@ -211,14 +205,10 @@ def choose_budget(scan: RowScan, demand: Demand, machine: Machine, what: str) ->
         band = _largest(least, step, lambda band: split(band, fitting[0]).memory <= ceiling)
         return split(band, fitting[0])
     where = " on each worker" if machine.client else ""
-    remedy = (
-        ", or store the data in smaller chunks"
-        if scan.source.read_bytes(Limits(1, least), 1) > ceiling / 4
-        else ""
-    )
-    raise too_little_memory(
-        f"{what}{where}", min(budget.memory, split(least, 1).memory), ceiling, remedy
-    )
+    large_chunks = scan.source.read_bytes(Limits(1, least), 1) > ceiling / 4
+    remedy = ", or store the data in smaller chunks" if large_chunks else ""
+    needed = min(budget.memory, split(least, 1).memory)
+    raise too_little_memory(what + where, needed, ceiling, remedy)
 
 
 def decodings(scan: RowScan, budget: Budget) -> float:
@@ -237,12 +227,10 @@ def with_cache(budget: Budget, scan: RowScan, machine: Machine) -> Budget:
     dense_bytes = 8 if scan.steps.bytes_per_value else source.dtype.itemsize
     size = source.stored_values * (12 if source.sparse else dense_bytes)
     compressed = source.seconds_per_pass > 4e-10 * size
-    costly = (
-        compressed or source.remote or scan.steps.preprocess or (source.sparse and source.portable)
-    )
-    room = min(
-        int(1.2 * size), int(0.9 * (machine.memory - budget.memory)) - NUMBA_BYTES * budget.compiled
-    )
+    sparse_file = source.sparse and source.portable
+    costly = compressed or sparse_file or source.remote or scan.steps.preprocess
+    spare = int(0.9 * (machine.memory - budget.memory)) - NUMBA_BYTES * budget.compiled
+    room = min(int(1.2 * size), spare)
     if not costly or room < size / 20:
         return budget
     return replace(budget, cache_bytes=room, memory=budget.memory + room)

@@ -38,9 +38,9 @@ def _gathers(scan: Scan) -> bool:
 
 
 def _extent(scan: Scan) -> Span:
-    return (
-        (0, scan.width) if isinstance(scan, FeatureScan) and _gathers(scan) else scan.walked.extent
-    )
+    if isinstance(scan, FeatureScan) and _gathers(scan):
+        return 0, scan.width
+    return scan.walked.extent
 
 
 def cut(scan: Scan, span: Span, count: int) -> list[Span]:

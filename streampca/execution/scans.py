@@ -9,8 +9,9 @@ import numpy as np
 
 from ..errors import DataError
 from ..io.arrays import Tally
+from ..io.cursor import Cursor
 from ..io.parts import Limits
-from ..io.source import Cursor, Source, Span
+from ..io.source import Source, Span
 from ..kernels import blocks
 from ..kernels.blocks import Block
 from ..kernels.dense import row_slices
@@ -120,19 +121,13 @@ class FeatureScan:
             for block in self.transposed.blocks(span, limits, space, tally, inputs):
                 yield from steps(replace(block, transposed=True), space).dense_pieces()
             return
+        dtype = np.float64 if self.rows.steps.changes_values else source.dtype
         for band in row_slices(span[1] - span[0], limits.band_rows):
             first, last = span[0] + band.start, span[0] + band.stop
-            values = space.buffer("features", (source.shape[0], last - first), self.gathered_dtype)
+            values = space.buffer("features", (source.shape[0], last - first), dtype)
             for block in self.rows.blocks(source.extent, self.row_limits, space, tally, inputs):
-                values[block.position : block.position + len(block)] = blocks.to_dense(
-                    block.data[:, first:last]
-                )
+                at = slice(block.position, block.position + len(block))
+                values[at] = blocks.to_dense(block.data[:, first:last])
             for piece in row_slices(last - first, limits.block_rows):
                 rows = range(first + piece.start, first + piece.stop)
                 yield Block(values[:, piece].T, source.name, rows, rows.start, transposed=True)
-
-    @property
-    def gathered_dtype(self) -> np.dtype:
-        steps = self.rows.steps
-        changed = steps.preprocess or steps.fill is not None or steps.bounds is not None
-        return np.dtype(np.float64) if changed else self.rows.source.dtype

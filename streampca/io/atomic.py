@@ -34,11 +34,8 @@ def check_target(target: Path, overwrite: bool, inputs: Iterable[str] = ()) -> N
             )
     if target.exists() and not overwrite:
         raise OutputExistsError(f"{target} exists; pass overwrite=True to replace it")
-    if (
-        target.is_dir()
-        and any(target.iterdir())
-        and not any((target / name).exists() for name in METADATA_FILES)
-    ):
+    is_store = any((target / name).exists() for name in METADATA_FILES)
+    if target.is_dir() and any(target.iterdir()) and not is_store:
         raise OutputExistsError(
             f"{target} is a folder that is not a Zarr store, so it is not replaced"
         )

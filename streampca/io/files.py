@@ -111,6 +111,10 @@ def _head(location: Location) -> bytes | None:
     return None if is_marker_or_listing else head
 
 
+def _is_group(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _GROUP_FILES)
+
+
 def enclosing_store(location: Location, dataset: str | None) -> tuple[Location, str | None]:
     """For a path to an array inside a Zarr store, the store and that array's name.
 
@@ -122,26 +126,17 @@ def enclosing_store(location: Location, dataset: str | None) -> tuple[Location, 
         path = path if inside and "?" not in path else ""
     elif isinstance(location, LocalLocation):
         folder = Path(location.path)
-        while (
-            folder.name
-            and folder.is_dir()
-            and any((folder.parent / name).exists() for name in _GROUP_FILES)
-        ):
+        while folder.name and folder.is_dir() and _is_group(folder.parent):
             folder = folder.parent
-        store, path = (
-            LocalLocation(str(folder)),
-            "/".join(Path(location.path).parts[len(folder.parts) :]),
-        )
+        store = LocalLocation(str(folder))
+        path = "/".join(Path(location.path).parts[len(folder.parts) :])
     else:
         path = ""
     if dataset is not None or not path.strip("/") or not (root := ZarrNode.at(store)):
         return location, dataset
     node = root.get(path)
-    return (
-        (store, path)
-        if node and (node.shape is not None or node.child("indptr"))
-        else (location, dataset)
-    )
+    is_matrix = node and (node.shape is not None or node.child("indptr"))
+    return (store, path) if is_matrix else (location, dataset)
 
 
 @contextmanager

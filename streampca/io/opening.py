@@ -20,7 +20,7 @@ from .conventions.tables import Table
 from .files import enclosing_store, locate, open_tree
 from .foreign import is_a
 from .labels import Labels, numbered
-from .lazy import LazySource
+from .lazy import LazySource, counted
 from .locations import Location
 from .objects import table_of
 from .parts import DensePart, Part
@@ -282,7 +282,7 @@ class Batches:
             if samples is None or isinstance(samples, str):
                 yield source if samples is None else source.select(samples)
                 continue
-            source = source.counted() if isinstance(source, LazySource) else source
+            source = counted(source)
             yield source.select(_within(samples, seen, source.shape[0]))
             seen += source.shape[0]
         if samples is not None and not isinstance(samples, str | slice):
@@ -293,10 +293,8 @@ class Batches:
 
 def _within(samples: Any, start: int, count: int) -> Any:
     """The part of a selection that falls on `count` rows of a stream."""
-    if (
-        isinstance(samples, slice)
-        and min(samples.start or 0, samples.stop or 0, samples.step or 0) >= 0
-    ):
+    is_slice = isinstance(samples, slice)
+    if is_slice and min(samples.start or 0, samples.stop or 0, samples.step or 0) >= 0:
         rows = range(start + count)[samples]
         rows = rows[len(range(start)[samples]) :]
         return slice(rows.start - start, rows.stop - start, rows.step) if rows else slice(0, 0)

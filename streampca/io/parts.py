@@ -125,6 +125,13 @@ def count_before(rows: Rows, row: int) -> int:
     return bisect_left(rows, row)  # type: ignore[arg-type]
 
 
+def index_from(rows: Rows, start: int) -> slice | np.ndarray:
+    """What picks these rows from a block that begins at the row `start`."""
+    if isinstance(rows, range):
+        return slice(rows.start - start, rows.stop - start, rows.step)
+    return rows - start
+
+
 def _runs(shape: Sequence[int], box: Box) -> Iterator[tuple[int, int]]:
     """The ranges that a box makes up once `shape` is flattened."""
     if not box:

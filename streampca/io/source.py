@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError
-from ..kernels.blocks import Block, Matrix, to_dense
+from ..kernels.blocks import Block, Matrix
 from ..kernels.workspace import Workspace
 from .arrays import Array, Session, Tally
 from .labels import Labels
-from .parts import Limits, Part, Rows, count_before
+from .parts import Limits, Part, count_before, index_from
 from .selections import selection
 
 Span = tuple[int, int]
@@ -209,7 +209,7 @@ class Source:
         if self.chosen is None:
             return block
         rows = self.chosen[block.position : self.position(offset + first + count)]
-        kept = _index(rows, offset + first)
+        kept = index_from(rows, offset + first)
         return replace(block.take(kept if len(rows) else slice(0, 0)), position=block.position)
 
     def blocks(
@@ -260,44 +260,3 @@ def stack(sources: Sequence[Source]) -> Source:
     return stacked.select(
         np.concatenate([s.rows_in_order() + at for s, at in zip(sources, starts, strict=False)])
     )
-
-
-def _index(rows: Rows, start: int) -> slice | np.ndarray:
-    """What picks these rows from a block that begins at the row `start`."""
-    if isinstance(rows, range):
-        return slice(rows.start - start, rows.stop - start, rows.step)
-    return rows - start
-
-
-class Cursor:
-    """Reads a second source, such as weights, in step with the blocks of the first."""
-
-    def __init__(self, source: Source, limits: Limits) -> None:
-        self.source = source
-        self.limits = Limits(limits.block_rows, max(limits.block_rows, source.band_rows))
-        self._blocks: Any = None
-        self._held: Block | None = None
-
-    def beside(self, block: Block) -> np.ndarray:
-        """The values for a block's rows, which must come after the last block's."""
-        rows, offset = block.rows, block.offset
-        if self._blocks is None:
-            first, chosen = offset + int(rows[0]), self.source.chosen
-            start = first if chosen is None else int(chosen[first])
-            span = self.source.floor(start), self.source.extent[1]
-            self._blocks = self.source.blocks(span, self.limits, Workspace(), Tally())
-        out, done = np.empty((len(rows), self.source.shape[1])), 0
-        while done < len(rows):
-            while (
-                self._held is None or self._held.position + len(self._held) <= offset + rows[done]
-            ):
-                self._held = next(self._blocks)
-            start = self._held.position - offset
-            stop = count_before(rows, start + len(self._held))
-            out[done:stop] = to_dense(self._held.data[_index(rows[done:stop], start)])
-            done = stop
-        return out
-
-    def close(self) -> None:
-        if self._blocks is not None:
-            self._blocks.close()

@@ -141,9 +141,8 @@ class ZarrLibraryArray(_InStore):
         values = np.empty(extent(box), array.dtype)
         for piece in itertools.product(*map(cut, self.grid, box)):
             pairs = zip(piece, box, strict=True)
-            values[tuple(slice(p.start - b.start, p.stop - b.start) for p, b in pairs)] = array[
-                piece
-            ]
+            target = tuple(slice(p.start - b.start, p.stop - b.start) for p, b in pairs)
+            values[target] = array[piece]
             files.clear()
         return values
 

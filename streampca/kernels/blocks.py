@@ -199,7 +199,10 @@ def fill_gaps(data: Matrix, fill: Array) -> Matrix:
     """Replace NaN by each feature's `fill`, except in rows that have no value at all."""
     gaps = np.isnan(stored_values(data))
     if is_dense(data):
-        return np.where(gaps & ~gaps.all(axis=1, keepdims=True), fill, data)
+        filled = data.astype(np.float64)
+        np.copyto(filled, fill, where=gaps)
+        filled[gaps.all(axis=1)] = np.nan
+        return filled
     gaps &= np.repeat(sparse.row_sums(data, gaps) < data.shape[1], np.diff(data.indptr))
     return sparse.with_data(data, np.where(gaps, fill[data.indices], data.data))
 
@@ -215,9 +218,13 @@ def side_by_side(pieces: Sequence[Matrix]) -> Matrix:
 
 
 def extremes(data: Matrix) -> tuple[Array, Array, Array]:
-    """Per feature of finite data: the least value, the greatest, and how many are not zero."""
+    """Per feature: the least value, the greatest, and how many are not zero.
+
+    Dense data may have NaN, which counts as not zero.
+    """
     if is_dense(data):
-        return data.min(axis=0), data.max(axis=0), np.count_nonzero(data, axis=0)
+        low, high = dense.down_columns(np.fmin, data), dense.down_columns(np.fmax, data)
+        return low, high, dense.count_in_columns(data != 0)
     rows, width = data.shape
     stored = np.bincount(data.indices, minlength=width)
     low = np.where(stored < rows, 0, np.inf).astype(data.dtype)

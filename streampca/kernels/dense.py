@@ -60,16 +60,37 @@ def buffer_like(block: Array, name: str, dtype: Any, space: Workspace) -> Array:
     return space.buffer(name, block.shape, dtype)
 
 
-def with_each_row(ufunc: np.ufunc, block: Array, row: Array, out: Array) -> Array:
-    """ufunc(block, row, out). NumPy pays for each row, so short ones are joined into long ones."""
+def _long_rows(block: Array) -> tuple[Array, Array]:
+    """NumPy pays for each row, so short ones are joined into long ones. Also those left over."""
     rows, width = block.shape
-    count, joined = LONG_ROW // width, 0
-    if count > 3 and rows > 8 * count and block.flags.c_contiguous and out.flags.c_contiguous:
-        joined, shape = rows - rows % count, (-1, count * width)
-        long_row = row[None].repeat(count, axis=0).ravel()
-        ufunc(block[:joined].reshape(shape), long_row, out=out[:joined].reshape(shape))
-    ufunc(block[joined:], row, out=out[joined:])
+    count = LONG_ROW // width
+    if count < 4 or rows <= 8 * count or not block.flags.c_contiguous:
+        return block[:0], block
+    joined = rows - rows % count
+    return block[:joined].reshape(-1, count * width), block[joined:]
+
+
+def with_each_row(ufunc: np.ufunc, block: Array, row: Array, out: Array) -> Array:
+    """ufunc(block, row, out)."""
+    long, rest = _long_rows(block) if out.flags.c_contiguous else (block[:0], block)
+    joined = len(block) - len(rest)
+    if joined:
+        long_row = row[None].repeat(long.shape[1] // len(row), axis=0).ravel()
+        ufunc(long, long_row, out=out[:joined].reshape(long.shape))
+    ufunc(rest, row, out=out[joined:])
     return out
+
+
+def down_columns(ufunc: np.ufunc, block: Array, dtype: Any = None) -> Array:
+    """ufunc.reduce(block, axis=0)."""
+    long, rest = _long_rows(block)
+    if len(long):
+        rest = np.concatenate([ufunc.reduce(long, dtype=dtype).reshape(-1, block.shape[1]), rest])
+    return ufunc.reduce(rest, dtype=dtype)
+
+
+def count_in_columns(flags: Array) -> Array:
+    return down_columns(np.add, flags, np.uint32).astype(np.intp)
 
 
 def _shifted(block: Array, shift: Array, space: Workspace) -> Array:

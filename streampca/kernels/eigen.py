@@ -25,9 +25,8 @@ def orthonormal(block: Array, against: Array, rng: np.random.Generator) -> Array
         block = (vectors / np.sqrt(values) / lengths[:, None]).T @ block
         if attempt >= 2:
             lost = (values < 1e-12) | (np.diag(gram).min() < 1e-20) & (attempt >= 4)
-            block[lost] = rng.standard_normal((lost.sum(), block.shape[1])) / np.sqrt(
-                block.shape[1]
-            )
+            width = block.shape[1]
+            block[lost] = rng.standard_normal((lost.sum(), width)) / np.sqrt(width)
     raise AssertionError("the block has more rows than there is room for")
 
 

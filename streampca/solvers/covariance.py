@@ -55,9 +55,8 @@ def estimate(problem: Problem) -> Estimate:
     )
     budget = problem.budget(demand, "covariance")
     passes = decodings(problem.scan, budget)
-    rate = (
-        costs.FLOAT64_PRODUCT if source.sparse or count > MOST_COMPONENTS else costs.FLOAT32_PRODUCT
-    )
+    exact = source.sparse or count > MOST_COMPONENTS
+    rate = costs.FLOAT64_PRODUCT if exact else costs.FLOAT32_PRODUCT
     seconds = passes * source.seconds_per_pass + work * rate + 20 * costs.SWEEP * width**2
     seconds += eigen_seconds(width, count, problem.machine.cores)
     return Estimate("covariance", budget, passes, seconds, demand.peak(budget))
@@ -86,9 +85,7 @@ def spectrum(summary: Covariance, scaling: Scaling, options: ModelOptions) -> Sp
     """Raises `PrecisionError` if the float32 products behind `summary` put a variance in doubt."""
     active = scaling.active
     size = int(active.sum())
-    count = min(
-        size, GUESSED_COMPONENTS if options.share else wanted(np.zeros(0), options, scaling)
-    )
+    count = min(size, GUESSED_COMPONENTS if options.share else options.count(scaling.available))
     while True:
         values, vectors = leading_eigenpairs(scaled_scatter(summary, scaling, active), count)
         needed = min(size, wanted(values, options, scaling))
@@ -206,8 +203,7 @@ def _solve_from_rows(job: Job) -> Solution:
     scaling = job.scaling(data)
     rows = np.vstack([*data.summary.pieces, scaling.uncentred])
     rows *= scaling.multiplier
-    planned = len(rows) if job.options.share else wanted(np.zeros(0), job.options, scaling)
-    values, left = leading_eigenpairs(rows @ rows.T, planned)
+    values, left = leading_eigenpairs(rows @ rows.T, job.options.count(scaling.available))
     count = wanted(values, job.options, scaling)
     if 2 * count < len(rows) and not needs_refining(values[:count]):
         rows = left[: count + 1] @ rows  # one to spare, in case a share is met only just

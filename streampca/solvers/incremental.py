@@ -25,21 +25,14 @@ def sketch_size(options: ModelOptions, width: int) -> int:
 
 def state_bytes(size: int, width: int) -> int:
     """The stack, the centred rows on their way into it, the held rows and the truncated factor."""
-    return (
-        8
-        * width
-        * (
-            2 * stack_rows(size, width)
-            + 64
-            + (3 * stack_rows(size, width) if size >= width / 3 else 0)
-        )
-    )
+    stacks = 5 if size >= width / 3 else 2  # QR, or a Gram matrix as large, takes copies
+    return 8 * width * (stacks * stack_rows(size, width) + 64)
 
 
 def estimate(problem: Problem) -> Estimate:
     width, size = problem.width, sketch_size(problem.options, problem.width)
     held, kept = stack_rows(size, width), 8 * min(size, width) * width
-    seconds = problem.rows * width * (2 * held * costs.BLAS_PRODUCT + 4 * costs.SWEEP)
+    seconds = problem.rows * width * (2 * min(held, width) * costs.BLAS_PRODUCT + 4 * costs.SWEEP)
     solve = max(7 * kept, kept + problem.model_bytes)
     demand = Demand(seconds, kept, state_bytes(size, width), 0, solve=solve, rows=64)
     budget = problem.budget(demand, "incremental")
@@ -54,21 +47,16 @@ def _needs_survey(options: ModelOptions, size: int, width: int) -> bool:
 
 
 def spectrum(summary: LowRank, scaling: Scaling, options: ModelOptions) -> Spectrum:
-    applied = (
-        1
-        if summary.multiplier is None
-        else np.where(summary.multiplier == 0, 1, summary.multiplier)
-    )
-    rows = summary.factor * (scaling.multiplier / applied)
+    applied = np.ones(1) if summary.multiplier is None else summary.multiplier
+    rows = summary.factor * (scaling.multiplier / np.where(applied == 0, 1, applied))
     if scaling.uncentred.any():
         rows = np.vstack([rows, scaling.uncentred * scaling.multiplier])
     singular, vectors = singular_rows(rows)
     truncates = summary.size < len(scaling.used)
     if truncates and wanted(singular**2, options, scaling) > summary.size:
         raise OptionError(
-            f"n_components={options.n_components} takes more than the "
-            f"sketch_size={summary.size} directions "
-            "that were kept; fit again with a larger one"
+            f"n_components={options.n_components} takes more than the sketch_size={summary.size} "
+            "directions that were kept; fit again with a larger one"
         )
     resolution = ONE_PASS_RESOLUTION if truncates else REFINED_RESOLUTION
     return Spectrum(

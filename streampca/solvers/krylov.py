@@ -44,10 +44,8 @@ class _Operator:
         self.job, problem = job, job.problem
         self.scaling: Scaling | None = job.survey() if needs_survey(problem) else None
         known = job.unclipped or self.scaling
-        factor = problem.features.factor
-        self.multiplier = (
-            known.multiplier if known else np.ones(problem.width) if factor is None else factor
-        )
+        multiplier = known.multiplier if known else problem.features.factor
+        self.multiplier = np.ones(problem.width) if multiplier is None else multiplier
 
     def _make(self, block: Array, single: bool) -> partial[Product]:
         with quiet():
@@ -97,11 +95,8 @@ def _start(job: Job, operator: _Operator, rng: np.random.Generator) -> State:
     block = random()
     start, stop = problem.source.extent
     bands = (stop - start) / (problem.source.band_rows if problem.source.parts else 1)
-    if (
-        job.estimate.budget.large
-        and SAMPLE_SHARE * problem.rows >= 4 * rows
-        and bands >= 2 / SAMPLE_SHARE
-    ):
+    can_sample = SAMPLE_SHARE * problem.rows >= 4 * rows and bands >= 2 / SAMPLE_SHARE
+    if job.estimate.budget.large and can_sample:
         for _ in range(SAMPLE_STEPS):
             product = operator.on_sample(block, single)
             block = block if product is None else orthonormal(product, subspace.basis[:0], rng)
@@ -129,12 +124,8 @@ def _grow(job: Job, state: State, count: int) -> None:
     """Make room for a share of the variance that takes more components than were planned for."""
     old, width = state.subspace, job.problem.width
     capacity = min(width, 3 * count + 2 * len(state.block))
-    needed = (
-        job.estimate.memory
-        - job.estimate.budget.cache_bytes
-        + 8 * (width + 3 * capacity) * capacity
-        + 24 * width * count
-    )
+    needed = job.estimate.memory - job.estimate.budget.cache_bytes
+    needed += 8 * (width + 3 * capacity) * capacity + 24 * width * count
     if needed > job.problem.machine.memory:
         raise too_little_memory(
             f"explaining {job.options.share} of the variance, with {count} or more components,",
@@ -153,9 +144,8 @@ def _grow(job: Job, state: State, count: int) -> None:
 def solve(job: Job) -> Solution:
     options, runner, operator = job.options, job.runner, _Operator(job)
     tolerance = options.tol or TOLERANCE
-    state: State = runner.recall(job.named("krylov")) or _start(
-        job, operator, np.random.default_rng(options.random_state)
-    )
+    first_rng = np.random.default_rng(options.random_state)
+    state: State = runner.recall(job.named("krylov")) or _start(job, operator, first_rng)
     runner.remember(job.named("krylov"), state)
     while True:
         rng = np.random.default_rng([options.random_state, state.step + 1])
@@ -187,21 +177,15 @@ def _advance(
     needed = wanted(np.maximum(ritz.values, 0), job.options, scaling)
     count = min(needed, subspace.size)
     allowed = tolerance * np.maximum(ritz.values[:count], VALUE_FLOOR * ritz.values[0])
-    noisy = (
-        state.single
-        and 8 * ritz.noise > allowed[-1]
-        and (state.fresh > 1 or subspace.size == width)
-    )
+    complete = subspace.size == width
+    noisy = state.single and 8 * ritz.noise > allowed[-1] and (state.fresh > 1 or complete)
     # Random directions take a few steps to show what the start lacked, unless nothing is left.
-    explored = state.fresh >= 3 or scaling.energy.sum() - ritz.values.sum() <= max(
-        ritz.values[count - 1], allowed[-1]
-    )
-    accurate = (ritz.residuals[:count] <= 0.9 * tolerance * ritz.values[0]).all() and (
-        ritz.errors[:count] <= 0.5 * allowed
-    ).all()
-    done = not noisy and (
-        subspace.size == width or ritz.values[0] <= 0 or (count == needed and explored and accurate)
-    )
+    unexplained = scaling.energy.sum() - ritz.values.sum()
+    explored = state.fresh >= 3 or unexplained <= max(ritz.values[count - 1], allowed[-1])
+    small_residuals = (ritz.residuals[:count] <= 0.9 * tolerance * ritz.values[0]).all()
+    accurate = small_residuals and (ritz.errors[:count] <= 0.5 * allowed).all()
+    converged = count == needed and explored and accurate
+    done = not noisy and (complete or ritz.values[0] <= 0 or converged)
     missed = None
     if done or last:
         vectors = subspace.vectors(ritz.coordinates[:count])

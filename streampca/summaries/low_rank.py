@@ -17,7 +17,7 @@ Array = np.ndarray
 def stack_rows(size: int, width: int) -> int:
     """Rows held before truncating. Larger stacks lose less, and cost more for each row."""
     size = min(size, width)
-    return size + max(2 * size, 256) + 8
+    return size + max(2 * size, 256, min(16 * width, 2**20 // width)) + 8
 
 
 @dataclass(eq=False)
@@ -64,11 +64,15 @@ class LowRank(Variances):
         if rows <= min(self.size, width):
             return
         # A Gram matrix squares the condition number, which only a truncating sketch can afford.
-        kept: Array = np.asarray(np.linalg.qr(self.factor, "r")) if rows > width else self.factor
-        if len(kept) > self.size:
-            values, vectors = np.linalg.eigh(kept @ kept.T)
+        if self.size >= width:
+            kept = np.asarray(np.linalg.qr(self.factor, "r"))
+        else:
+            short = self.factor if rows <= width else self.factor.T
+            values, vectors = np.linalg.eigh(short @ short.T)
             self.dropped += max(0.0, float(values[-self.size - 1]))
-            kept = np.ascontiguousarray(vectors[:, -self.size :].T) @ kept
+            leading = np.ascontiguousarray(vectors[:, -self.size :].T)
+            lengths = np.sqrt(np.maximum(values[-self.size :, None], 0))
+            kept = leading @ self.factor if rows <= width else lengths * leading
         self._stack[: len(kept)] = kept
         self.factor = self._stack[: len(kept)]
 

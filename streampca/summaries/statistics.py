@@ -7,12 +7,25 @@ import numpy as np
 
 from ..kernels import blocks, dense
 from ..kernels.blocks import Block
-from ..kernels.dense import Groups
 from ..kernels.workspace import Workspace
 from .accumulator import weighted_rows
-from .moments import Variances, unset
+from .moments import Moments, Variances, unset
 
 Array = np.ndarray
+
+
+def _variances(values: Array, gaps: Array, weights: Array | None, shift: Array) -> Variances:
+    """Of the values that are there, so with a weight for each feature. Overwrites `values`."""
+
+    def subtract(row: Array) -> None:
+        np.copyto(dense.with_each_row(np.subtract, values, row, values), 0, where=gaps)
+
+    totals = dense.count_in_columns(~gaps).astype(float) if weights is None else weights @ ~gaps
+    weights = dense.weights_or_ones(weights, len(values))
+    subtract(shift)
+    mean = weights @ values / np.where(totals > 0, totals, 1)
+    subtract(mean)
+    return Variances(Moments(shift, mean, totals), weights @ np.square(values, out=values))
 
 
 @dataclass(eq=False)
@@ -28,16 +41,12 @@ class Statistics:
         if len(self.low):
             low, high = np.fmin(self.low, low), np.fmax(self.high, high)
             nonzero, missing = self.nonzero + nonzero, self.missing + missing
-        self.low, self.high, self.nonzero, self.missing = (
-            low.astype(float),
-            high.astype(float),
-            nonzero,
-            missing,
-        )
+        self.low, self.high = low.astype(float), high.astype(float)
+        self.nonzero, self.missing = nonzero, missing
 
     def update(self, block: Block, space: Workspace) -> None:
         self.rows += len(block)
-        block = weighted_rows(block)
+        block = weighted_rows(block.with_data(blocks.widened(block.data, space)))
         if not len(block):
             return
         if blocks.all_finite(block.data):
@@ -45,18 +54,11 @@ class Statistics:
             self._include(*blocks.extremes(block.data), np.zeros(block.data.shape[1], np.intp))
             return
         for piece in block.dense_pieces():
-            gaps, values = piece.gaps(), piece.data.astype(np.float64)
-            low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-            self._include(
-                low, high, np.count_nonzero(values, axis=0) - gaps.sum(axis=0), gaps.sum(axis=0)
-            )
-            weights = ~gaps * (1.0 if piece.weights is None else piece.weights[:, None])
-            seen = Variances(squares=np.zeros(len(low)))
-            seen.moments.anchor(np.nan_to_num(low))
-            # Each value is a group of its own, with a weight for each feature.
-            spread = seen.moments.pool(Groups(weights, np.where(gaps, 0, values - low)))
-            seen.squares += dense.squares(spread)
-            self.variances.merge(seen)
+            gaps, values = piece.gaps(), blocks.in_float64(piece.data, "centred", space)
+            low, high, nonzero = blocks.extremes(values)
+            missing = dense.count_in_columns(gaps)
+            self._include(low, high, nonzero - missing, missing)
+            self.variances.merge(_variances(values, gaps, piece.weights, np.nan_to_num(low)))
 
     def finish(self, space: Workspace) -> None:
         pass

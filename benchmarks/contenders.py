@@ -123,7 +123,7 @@ def sklearnex(workload, path, notes):
     if workload.task == "command":  # a whole script, as the command line is a whole process
         script = (
             f"from benchmarks import contenders as c, workloads as w; from pathlib import Path; "
-            f"print(*c.sklearnex(w.BASE, Path({str(path)!r}), None)[0]())"
+            f"print(*c.sklearnex(w.{workload!r}, Path({str(path)!r}), None)[0]())"
         )
         return [
             lambda: np.array(subprocess.check_output([sys.executable, "-c", script]).split(), float)
@@ -148,12 +148,15 @@ def scikit_learn(workload, path, notes):
 
 
 def sklearn_pca(workload, path, notes):
-    """On float64, which is what it takes to be as accurate."""
+    """On float64 and with an exact solver, which is what it takes to be as accurate."""
     from sklearn.decomposition import PCA
 
     values = np.load(path)
     if workload.task == "fit":
-        return [lambda: PCA(workload.k).fit(values.astype(float)).explained_variance_]
+        model = partial(
+            PCA, workload.k, svd_solver="auto" if len(values) > workload.width else "arpack"
+        )
+        return [lambda: model().fit(np.asarray(values, float)).explained_variance_]
     model = PCA(workload.k).fit(values.astype(float))
     if workload.task == "inverse":
         return _inverse(model, values)

@@ -244,7 +244,24 @@ def _float64_blocks(workload, path):
             yield block.toarray()
 
 
+def _leading_of_sparse(workload, path):
+    """By ARPACK, where the covariance would not fit. Counts can be centred after the product."""
+    import anndata
+    from scipy.sparse.linalg import LinearOperator, eigsh
+
+    matrix = anndata.read_h5ad(path).X.astype(float)
+    rows, mean = matrix.shape[0], np.asarray(matrix.mean(axis=0)).ravel()
+
+    def product(vector):
+        return (matrix.T @ (matrix @ vector) - rows * mean * (mean @ vector)) / (rows - 1)
+
+    covariance = LinearOperator((len(mean), len(mean)), product, dtype=float)
+    return np.sort(eigsh(covariance, workload.k, tol=1e-10, return_eigenvectors=False))[::-1]
+
+
 def _exact(workload, path):
+    if workload.density and workload.width > 10_000 and not workload.variant:
+        return _leading_of_sparse(workload, path)
     if workload.rows < workload.width:
         values = np.concatenate(list(_float64_blocks(workload, path)))
         values -= values.mean(axis=0)

@@ -7,6 +7,7 @@ import argparse
 import ctypes
 import gc
 import multiprocessing
+import os
 import shutil
 import socket
 import subprocess
@@ -75,6 +76,10 @@ def _fit(source, k, **options):
     return line, pca.explained_variance_
 
 
+def _error(variances, workload, path):
+    return np.abs(variances / data.reference(workload, path)[: len(variances)] - 1).max()
+
+
 def memory(folder):
     """The ceiling holds, and ten times the rows take the same memory."""
     for name, workload, ceiling in [
@@ -86,8 +91,10 @@ def memory(folder):
         ("all 30,000 genes", GENES, "1GB"),
     ]:
         data.load_page_cache(path := data.path_of(workload, folder))
-        line, _ = fresh(_fit, path, workload.k, memory=ceiling)
-        print(f"{name}, memory={ceiling}: {line}", flush=True)
+        line, found = fresh(_fit, path, workload.k, memory=ceiling)
+        print(
+            f"{name}, memory={ceiling}: {line}; {_error(found, workload, path):.0e} off", flush=True
+        )
 
 
 def _planted_store(path, shape, chunks):
@@ -145,7 +152,7 @@ def million_calls(folder):
 def solvers(folder):
     """The automatic choice beside each solver that it may pick, on 200 MB in Zarr."""
     _resident_after_imports()
-    print("| n | d | k | automatic | covariance | gram | krylov | automatic ÷ best |")
+    print("| n | d | k | automatic | covariance | gram | krylov | automatic ÷ best | worst error |")
     for width in (256, 2048, 4096, 6000, 12_000, 30_000, 100_000):
         rows = 50_000_000 // width
         workload = replace(
@@ -153,25 +160,24 @@ def solvers(folder):
         )
         path = data.path_of(workload, folder)
         for k in (5, 50, 200):
-            choice, times = streampca.plan(path, k).solver, {}
+            choice, times, errors = streampca.plan(path, k).solver, {}, []
             # Up to 4096 features only the covariance, which can be continued, is allowed.
             allowed = ["covariance"] if width <= 4096 else ["covariance", "gram", "krylov"]
             for solver in allowed:
                 if solver == choice or {"covariance": width, "gram": rows}.get(solver, 0) <= 9000:
-                    times[solver] = timed(streampca.fit, path, k, solver=solver)[0]
+                    times[solver], pca = timed(streampca.fit, path, k, solver=solver)
+                    errors.append(_error(pca.explained_variance_, workload, path))
             cells = [
                 f"{times[s]:.2f} s" if s in times else "" for s in ("covariance", "gram", "krylov")
             ]
-            ratio = times[choice] / min(times.values())
-            print(
-                f"| {rows} | {width} | {k} | {choice} | {' | '.join(cells)} | {ratio:.2f} |",
-                flush=True,
-            )
+            cells += [f"{times[choice] / min(times.values()):.2f}", f"{max(errors):.0e}"]
+            print(f"| {rows} | {width} | {k} | {choice} | {' | '.join(cells)} |", flush=True)
 
 
 def latency(folder):
     """A store of 1 MB chunks over HTTP, with and without 30 ms added to each request."""
-    path = data.path_of(replace(TALL, rows=1_000_000, chunks=(1000, 256)), folder)
+    workload = replace(TALL, rows=1_000_000, chunks=(1000, 256))
+    path = data.path_of(workload, folder)
     server = Path(__file__).parents[1] / "tests" / "servers.py"
     for delay in (0, 0.03):
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -180,10 +186,18 @@ def latency(folder):
             [sys.executable, server, folder, str(port), str(delay)], stdout=subprocess.DEVNULL
         ) as process:
             try:
-                seconds = median_seconds(streampca.fit, f"http://127.0.0.1:{port}/{path.name}", 20)
+                url = f"http://127.0.0.1:{port}/{path.name}"
+                seconds = median_seconds(streampca.fit, url, 20)
+                error = _error(streampca.fit(url, 20).explained_variance_, workload, path)
             finally:
                 process.terminate()
-        print(f"{delay * 1000:.0f} ms: {seconds:.2f} s", flush=True)
+        print(f"{delay * 1000:.0f} ms: {seconds:.2f} s, {error:.0e} off", flush=True)
+
+
+def _write_durably(matrix, path):
+    with open(path, "wb", buffering=0) as file:
+        file.write(matrix.data)
+        os.fsync(file.fileno())
 
 
 def small_things(folder):
@@ -197,10 +211,14 @@ def small_things(folder):
     )
     for width in (256, 2048):
         pca, path = streampca.fit(rng.random((3000, width)), 20), Path(folder, "small-model.h5")
+        matrix = np.ones((width, width))
         calls = {
             "merge": (streampca.merge, [pca, pca]),
             "save": (pca.save, path),
             "load": (streampca.load, path),
+            # No peer merges, or saves what can be continued, so these are the floors.
+            "adding the matrices": (np.add, matrix, matrix),
+            "writing one durably": (_write_durably, matrix, path.with_suffix(".raw")),
         }
         times = (f"{name} {1000 * median_seconds(*call):.1f} ms" for name, call in calls.items())
         print(f"d = {width}: {', '.join(times)}")

@@ -71,6 +71,8 @@ NAMED = {
 
 BASE = Workload(500_000, 256, chunks=(20_000, 256), peers=("sklearnex",))
 SMALL = replace(BASE, rows=1000, width=20, chunks=(1000, 20), k=5)
+IN_MEMORY = replace(BASE, storage="memory", peers=("sklearn PCA",), target=1)
+TINY = replace(IN_MEMORY, rows=1000, width=20, k=5)
 
 
 def _width(width, rows, **changes):
@@ -110,17 +112,22 @@ SWEEP = {
         variant: replace(BASE, variant=variant)
         for variant in ("weights", "masks", "missing", "l2", "cold")
     },
-    "in memory": replace(BASE, storage="memory", peers=("sklearn PCA",), target=1),
-    "in memory, small": replace(SMALL, storage="memory", peers=("sklearn PCA",), target=1),
+    "in memory": IN_MEMORY,
+    "in memory, small": TINY,
+    "in memory, float64": replace(IN_MEMORY, dtype="float64"),
+    "in memory, 100k x 50": replace(IN_MEMORY, rows=100_000, width=50, k=10),
+    "in memory, 200 x 3000": replace(IN_MEMORY, rows=200, width=3000),
     "small file": replace(SMALL, peers=("sklearnex", "scikit-learn")),
     "scores": replace(BASE, task="scores", peers=("dask",)),
-    "scores, small": replace(
-        SMALL, storage="memory", task="scores", peers=("sklearn PCA",), target=1
-    ),
-    "inverse": replace(BASE, storage="memory", task="inverse", peers=("sklearn PCA",), target=1),
+    "scores, small": replace(TINY, task="scores"),
+    "inverse": replace(IN_MEMORY, task="inverse"),
+    "inverse, small": replace(TINY, task="inverse"),
     "regress": replace(BASE, task="regress", peers=("sklearnex",)),
+    "regress, small": replace(SMALL, task="regress"),
     "sklearn class": replace(STREAM, task="estimator"),
     "command line": replace(BASE, task="command"),
+    "command line, small": replace(SMALL, task="command"),
+    "cluster, small": replace(SMALL, task="cluster", peers=("scanpy",)),
 }
 
 

@@ -184,7 +184,7 @@ class ChunkedArray(Array):
     def _decode(
         self, piece: _Piece, fetched: Fetched, space: Workspace, target: np.ndarray | None = None
     ) -> np.ndarray:
-        """The piece's values, decoded straight into `target` if it has a single chunk's layout."""
+        """The piece's values, which are put straight into `target` where that saves a copy."""
         shape, inside, axes = piece.chunk_shape, piece.inside, range(len(self.shape))
         if not any(fetched):
             return np.broadcast_to(np.array(self.fill, self.dtype), extent(inside))
@@ -193,8 +193,8 @@ class ChunkedArray(Array):
         if len(fetched) == 1 and fetched[0]:
             (data, at), size, into = fetched[0], math.prod(shape) * self.dtype.itemsize, None
             if target is not None and target.nbytes == size:
-                target = target.transpose(self.order)
-                into = target.reshape(-1).view(np.uint8) if target.flags.c_contiguous else None
+                stored = target.transpose(self.order)
+                into = stored.reshape(-1).view(np.uint8) if stored.flags.c_contiguous else None
             try:
                 data = codecs.decode(data, at.codecs, size, self.dtype.itemsize, space, into)
             except ValueError as error:
@@ -204,6 +204,9 @@ class ChunkedArray(Array):
         counts = list(map(len, piece.cells))
         stored = np.ndarray([*counts, *(shape[axis] for axis in self.order)], self.dtype, data)
         side_by_side = stored.transpose([i for a in axes for i in (a, len(axes) + self._back[a])])
+        if target is not None and target.size == stored.size:  # which spares a copy to join them
+            np.copyto(target.reshape(side_by_side.shape), side_by_side)
+            return target
         return side_by_side.reshape([counts[axis] * shape[axis] for axis in axes])[inside]
 
     def _band(self, size: tuple[int, ...], space: Workspace) -> np.ndarray:

@@ -27,6 +27,7 @@ Array = np.ndarray
 Four = tuple[Vector, Vector, Vector, Vector]
 
 ROWS_AHEAD = 4
+VALUES_AHEAD = 2048
 
 
 @inlined
@@ -83,6 +84,8 @@ def weighted_mean(
         for j in range(0, width, DOUBLES):
             origin, sums = load_first(shift, j, width - j), splat(0.0)
             for i in range(4):
+                # Four rows at once are not a pattern that the processor foresees.
+                prefetch(block, first * width + 4 * j + i * DOUBLES + VALUES_AHEAD)
                 values = load_first(block, starts[i] + j, width - j)
                 sums = multiply_add(values - origin, factors[i], sums)
             store(mean, j, load(mean, j) + sums)

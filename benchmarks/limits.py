@@ -55,7 +55,7 @@ def _resident_after_imports():
     import scipy.sparse
 
     assert imagecodecs.zstd_decode and imagecodecs.deflate_decode
-    values = np.random.default_rng(0).random((3000, 32), np.float32)
+    values = np.random.default_rng(0).random((3000, 128), np.float32)
     with mock.patch.multiple(budgets, COMPILED_WORK=0, PARALLEL_WORK=0, MERGE_SECONDS=0):
         streampca.fit(values, 2)
         streampca.fit(scipy.sparse.csr_array(values * (values < 0.05)), 2)

@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 
 import h5py
 import netCDF4
@@ -174,3 +176,16 @@ def test_files_of_one_size_are_each_read_by_their_own_header(tmp_path):
     (tmp_path / "2.h5").write_bytes(b"")
     with pytest.raises(streampca.ReadError, match=r"2\.h5:X changed"):
         streampca.fit(source)
+
+
+def test_a_like_file_that_another_process_is_writing_is_refused(tmp_path):
+    for name in ("0.h5", "1.h5"):
+        with h5py.File(tmp_path / name, "w") as file:
+            file["X"] = np.zeros((30, 5))
+    hold = "import h5py; file = h5py.File('1.h5', 'r+'); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", hold], cwd=tmp_path, **pipes) as writer:
+        writer.stdout.readline()
+        with pytest.raises(streampca.ReadError, match=r"1\.h5 cannot be opened.*lock"):
+            streampca.open(tmp_path / "*.h5")
+        writer.communicate(b"\n")

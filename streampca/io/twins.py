@@ -1,11 +1,12 @@
 """Opening a glob's files by likeness: one program's output often differs in its values alone."""
 
 import copy
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from .flat import FlatArray
-from .locations import Location
+from .locations import LocalLocation, Location
 from .parts import DensePart
 from .source import Source
 
@@ -16,6 +17,15 @@ def _around(array: FlatArray, location: Location, size: int) -> list[bytes]:
     """What a file holds before and after the place of the array's values."""
     ranges = (0, array.offset), (array.end, size - array.end)
     return [location.read(start, count).tobytes() for start, count in ranges if count]
+
+
+def _check_unlocked(location: Location) -> None:
+    """A file that HDF5 is writing has values to come. On Windows, its lock stops the reads."""
+    if isinstance(location, LocalLocation) and sys.platform != "win32":
+        import fcntl
+
+        with open(location.path, "rb", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +58,7 @@ class Pattern:
         with suppress(OSError):  # opening it in full says what is wrong
             stamp = location.stamp()
             if stamp[0] == self.size and _around(self.array, location, self.size) == self.around:
+                _check_unlocked(location)
                 array = copy.copy(self.array)
                 array.name = location.name + array.name.removeprefix(array.location.name)
                 array.location = location

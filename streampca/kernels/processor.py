@@ -9,8 +9,9 @@ def vector_bytes() -> int:
     """The width of the registers that our tiles run in: AVX-512, AVX2, or 0 for neither."""
     import llvmlite.binding
 
-    # numba compiles for this variable's features if it is set.
-    features = os.environ.get("NUMBA_CPU_FEATURES")
+    # These variables, if they are set, are what numba compiles for.
+    generic = os.environ.get("NUMBA_CPU_NAME", "").lower() == "generic"
+    features = os.environ.get("NUMBA_CPU_FEATURES", "" if generic else None)
     if features is None:
         features = llvmlite.binding.get_host_cpu_features().flatten()
     present = set(features.split(","))

@@ -1,6 +1,4 @@
 import pickle
-import subprocess
-import sys
 
 import h5py
 import netCDF4
@@ -178,14 +176,12 @@ def test_files_of_one_size_are_each_read_by_their_own_header(tmp_path):
         streampca.fit(source)
 
 
-def test_a_like_file_that_another_process_is_writing_is_refused(tmp_path):
-    for name in ("0.h5", "1.h5"):
-        with h5py.File(tmp_path / name, "w") as file:
+def test_like_files_that_are_open_for_writing_are_read_with_their_latest_values(tmp_path):
+    values, paths = planted(60, 5), [tmp_path / "0.h5", tmp_path / "1.h5"]
+    for path in paths:
+        with h5py.File(path, "w") as file:
             file["X"] = np.zeros((30, 5))
-    hold = "import h5py; file = h5py.File('1.h5', 'r+'); print(flush=True); input()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", hold], cwd=tmp_path, **pipes) as writer:
-        writer.stdout.readline()
-        with pytest.raises(streampca.ReadError, match=r"1\.h5 cannot be opened.*lock"):
-            streampca.open(tmp_path / "*.h5")
-        writer.communicate(b"\n")
+    with h5py.File(paths[0], "r+") as first, h5py.File(paths[1], "r+") as second:
+        datasets = first["X"], second["X"]  # HDF5 holds small writes back while these are open
+        datasets[0][:], datasets[1][:] = values[:30], values[30:]
+        np.testing.assert_allclose(streampca.fit(paths).mean_, values.mean(axis=0))

@@ -108,7 +108,7 @@ def _add_block(state: Accumulator, block: Block, run: RunOptions, space: Workspa
     if block.data.dtype.char in "dg":
         _refuse_overflow(block)
     if not state.will_multiply(block):
-        state.update(block, space)
+        state.add_batch(block, space)
         return
     rows, width = block.data.shape
     space.threads = Machine.of(run, portable=False).cores
@@ -119,7 +119,7 @@ def _add_block(state: Accumulator, block: Block, run: RunOptions, space: Workspa
     space.compiled = large and (state.rows + rows) * seconds_a_row > COMPILED_WORK / 8
     single = isinstance(state.summary, Covariance) and (space.tiled or width <= 256)
     with blas_threads(1 if single else space.threads):
-        state.update(block, space)
+        state.add_batch(block, space)
 
 
 def takes_directly(data: Any, features: Features, options: ModelOptions) -> bool:

@@ -7,6 +7,7 @@ import pytest
 from reference import assert_accurate, planted, scaled, variances
 
 import streampca
+from streampca.execution import budgets
 from streampca.kernels import workspace
 from streampca.summaries import audit
 
@@ -141,6 +142,22 @@ def test_transform_follows_components_that_were_flipped_in_place():
     scores = pca.transform(data)
     pca.components_[0] *= -1
     np.testing.assert_allclose(pca.transform(data), scores * [-1, 1])
+
+
+@pytest.mark.parametrize("row", [20_003, 31_111, 39_999])
+def test_a_gap_late_in_a_later_block_is_found(row, monkeypatch):
+    monkeypatch.setattr(budgets, "MOST_BLOCK_ROWS", 10_000)
+    data = planted(40_000, 48, dtype=np.float32)
+    data[row, 17] = np.nan
+    dropped = streampca.fit(data, 3, missing="drop_samples", n_jobs=1)
+    assert_accurate(dropped, np.delete(data, row, axis=0))
+    assert (dropped.n_samples_seen_, dropped.info_.dropped_samples) == (39_999, 1)
+    narrowed = streampca.fit(data, 3, missing="drop_features", n_jobs=1)
+    assert_accurate(narrowed, np.delete(data, 17, axis=1))
+    for value, word in ((np.nan, "missing"), (-np.inf, "-inf")):
+        data[row, 17] = value
+        with pytest.raises(streampca.DataError, match=f"row {row}, feature 17 is {word}"):
+            streampca.fit(data, 3, n_jobs=1)
 
 
 def test_whitening_tiny_but_real_directions():

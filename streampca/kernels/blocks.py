@@ -272,6 +272,16 @@ def add_scatter(
     return Groups(*map(np.concatenate, zip(*pieces, strict=True)))
 
 
+def add_finite_scatter(
+    out: Array, data: Matrix, shift: Array, probes: Probes | None, space: Workspace
+) -> Groups | None:
+    """`add_scatter` for leading rows that it finds finite, if it can tell that at no cost."""
+    if not (space.tiled and is_dense(data) and data.shape[1] > _route(space).NARROW_WIDTH // 2):
+        return None
+    groups = _route(space).add_scatter(out, data, None, shift, probes, space, until_gap=True)
+    return groups if len(groups.weights) else None
+
+
 def add_product(
     out: Array,
     sums: Array,

@@ -97,6 +97,14 @@ def weighted_mean(
     return weight
 
 
+@inner
+def _all_finite(values: Array) -> bool:
+    finite = True
+    for j in range(len(values)):
+        finite &= abs(values[j]) < np.inf
+    return finite
+
+
 @inlined
 def _add_probed(rows: Array, probes: Array, probed: Array) -> None:
     """probed += probes @ rows.T @ rows, for four of each."""
@@ -160,23 +168,28 @@ def add_scatter(
     rows: Array,
     packed: Array,
     balance: Array | None,
+    until_gap: bool,
     member: int,
     members: int,
-) -> None:
+) -> int:
     """Add the scatter of each slab of rows about its own mean to the upper triangle of `out`.
 
     `totals` and `means` receive each slab's weight and mean. Every member packs every slab, which
     spares them a barrier, but multiplies only its own rows of `out` and probes its own slabs.
+    Returns how many slabs were added: with `until_gap`, those before one that is not finite.
     """
     roots, slabs = np.sqrt(weights), len(totals)
     for slab in range(slabs):
         start, stop = len(block) * slab // slabs, len(block) * (slab + 1) // slabs
         mean, probing = means[slab], len(probes) > 0 and slab % members == member
         totals[slab] = weighted_mean(block, weights, shift, start, stop, mean)
+        if until_gap and not _all_finite(mean):
+            return slab
         _pack_slab(block, roots, shift, mean, start, stop, packed, rows, probes, probed, probing)
         depth = -(-(stop - start) // 3) * 3
         packed[:, stop - start : depth] = 0
         tiles.add_triangle(out, packed, depth, balance, member, members)
+    return slabs
 
 
 @inner

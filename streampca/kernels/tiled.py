@@ -71,10 +71,12 @@ def add_scatter(
     shift: Array,
     probes: Probes | None,
     space: Workspace,
+    until_gap: bool = False,
 ) -> Groups:
+    """With `until_gap` it stops short of any value that is not finite, as the groups then show."""
     block = plain(block, space)
     rows, width = block.shape
-    if 2 * width <= NARROW_WIDTH < rows and weights is None and probes is None:
+    if 2 * width <= NARROW_WIDTH < rows and weights is None and not probes and not until_gap:
         return _add_narrow_scatter(out, block, shift, space)
     row_weights, slabs = weights_or_ones(weights, rows), ceil_div(rows, SLAB_ROWS)
 
@@ -85,7 +87,7 @@ def add_scatter(
         vectors, probed, centred = aligned((3, PROBES if probes else 0, full_width))
         if probes:
             vectors[:, :width] = probes.vectors
-        dense_loops.add_scatter(
+        done = dense_loops.add_scatter(
             out,
             block,
             row_weights,
@@ -97,10 +99,11 @@ def add_scatter(
             centred,
             packed,
             balance,
+            until_gap,
             member,
             members,
         )
-        return Groups(totals, means[:, :width]), probed[:, :width]
+        return Groups(totals[:done], means[:done, :width]), probed[:, :width]
 
     results = space.share(work, min(width // 32, int(rows * width**2 / THREAD_WORK)))
     if probes:

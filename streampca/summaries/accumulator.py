@@ -89,6 +89,16 @@ class Accumulator:
             self.summary.ignore(self.ragged)
 
     def update(self, block: Block, space: Workspace) -> None:
+        """For a pass, which an error ends, so that rows may be added as they are checked."""
+        if self._complete and block.weights is None and 0 < self._capacity <= len(block):
+            taken = self.summary.take_finite(block.data, space)
+            self.rows += taken
+            if taken == len(block):
+                return
+            block = block.take(slice(taken, None)) if taken else block
+        self.add_batch(block, space)
+
+    def add_batch(self, block: Block, space: Workspace) -> None:
         """A dense block that is rejected leaves everything as it was."""
         self._columns, block = block.columns, block.with_data(blocks.widened(block.data, space))
         if blocks.all_finite(block.data):
@@ -135,7 +145,7 @@ class Accumulator:
     def update_once(self, block: Block, space: Workspace) -> None:
         """Take the only block that is coming, which need not be collected, and finish."""
         self._capacity = 1
-        self.update(block, space)
+        self.add_batch(block, space)
         self._capacity = 0
         self.finish(space)
 

@@ -49,6 +49,17 @@ class Covariance(Variances):
         probes = self._probes[0] if self._probes else None
         return blocks.add_scatter(self.scatter, data, weights, self.moments.shift, probes, space)
 
+    def take_finite(self, data: Matrix, space: Workspace) -> int:
+        if self.trial or not self.moments.weight:  # the first rows settle the shift and precision
+            return 0
+        probes = self._probes[0] if self._probes else None
+        groups = blocks.add_finite_scatter(self.scatter, data, self.moments.shift, probes, space)
+        if groups is None:
+            return 0
+        self._symmetric = False
+        self._add_between(self.moments.pool(groups))
+        return round(groups.weights.sum())
+
     def _add_between(self, rows: Array) -> None:
         self._pending.append(rows)
         if sum(map(len, self._pending)) >= PENDING_ROWS:

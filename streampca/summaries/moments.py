@@ -80,6 +80,10 @@ class Variances:
             self.moments.anchor(blocks.first_row(data))
         self._add_between(self.moments.pool(self._add_within(data, weights, space)))
 
+    def take_finite(self, data: Matrix, space: Workspace) -> int:
+        """Add leading rows that have not been checked, if that is safe. Returns how many."""
+        return 0
+
     def finish(self, space: Workspace) -> None:
         """Complete deferred work. Needed before reading or merging; updates may follow."""
 

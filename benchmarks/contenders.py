@@ -6,6 +6,7 @@ variances that it found, or a function that works them out afterwards.
 
 import subprocess
 import sys
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -121,9 +122,10 @@ def sklearnex(workload, path, notes):
     from sklearnex.preview.decomposition import IncrementalPCA
 
     if workload.task == "command":  # a whole script, as the command line is a whole process
+        fitting = replace(workload, task="fit")
         script = (
             f"from benchmarks import contenders as c, workloads as w; from pathlib import Path; "
-            f"print(*c.sklearnex(w.{workload!r}, Path({str(path)!r}), None)[0]())"
+            f"print(*c.sklearnex(w.{fitting!r}, Path({str(path)!r}), None)[0]())"
         )
         return [
             lambda: np.array(subprocess.check_output([sys.executable, "-c", script]).split(), float)

@@ -130,15 +130,15 @@ class Accumulator:
 
     def _settle_scattered(self, block: Block, gaps: Array) -> tuple[Block, Array]:
         """The rows to keep, of a block that has no empty one, and the features that it has."""
-        seen = ~gaps.all(axis=0)
-        uneven = gaps.any(axis=0) & seen
+        seen = ~np.asarray(gaps.all(axis=0))
+        uneven = seen & gaps.any(axis=0)
         if uneven.any() and self.missing not in ("drop_samples", "drop_features"):
             raise gap_error(block.place(*blocks.find(gaps, gaps & uneven)))
         admitted = self._reconcile(seen, block.place(0))
         if self.missing != "drop_samples":
             self._drop(uneven)
             return block, seen
-        kept = admitted & ~gaps[:, uneven].any(axis=1)
+        kept = admitted & ~np.asarray(gaps[:, uneven].any(axis=1))
         self.dropped_rows += len(block) - int(kept.sum())
         return block.take(kept), seen
 

@@ -190,10 +190,8 @@ def _spool(
         for source in map(counted, sources):
             output.check(source)
             _fill(Spool(file, count, source.order), rows, source, run, progress)
-            count, dtype = (
-                count + source.shape[0],
-                np.promote_types(dtype, _float_for(source.dtype)),
-            )
+            count += source.shape[0]
+            dtype = np.promote_types(dtype, _float_for(source.dtype))
         file.seek(0)
         with output.sink(rows, count, dtype) as sink:
             for piece in row_slices(count, max(1, CHUNK_BYTES // row_bytes)):
@@ -243,14 +241,10 @@ def apply(
     column_allowed: bool = False,
 ) -> Any:
     """`map_rows` with a user's arguments, for data that has the `expected` features."""
-    unadorned = out is None and all(
-        options[name] is False and name == "progress" for name in options
-    )
-    if (
-        unadorned
-        and is_plain(data, expected)
-        and max(data.size, len(data) * rows.width) <= SMALL_VALUES
-    ):
+    unadorned = out is None and options.keys() <= {"progress"}
+    silent = options.get("progress", False) is False
+    plain = unadorned and silent and is_plain(data, expected)
+    if plain and len(data) * max(data.shape[1], rows.width) <= SMALL_VALUES:
         return _map_small(rows, data)
     reading, run = split_call(options, PassKeywords)
     opened = open_data(data, Request(reading, expected, column_allowed), rows.input_name)

@@ -66,7 +66,6 @@ def begin(source: Source, options: ModelOptions, run: RunOptions) -> Fitted:
 def continuable(fitted: Fitted, options: ModelOptions, action: str) -> Accumulator:
     """The model's state, or an error that says why it has none."""
     if fitted.state:
-        fitted.state.summary = fitted.state.summary.continuable()
         return fitted.state
     assert fitted.model is not None
     solver = fitted.model.info.solver
@@ -81,6 +80,12 @@ def continuable(fitted: Fitted, options: ModelOptions, action: str) -> Accumulat
         if options.scale and solver == "incremental":
             reason += ", or its SVD was truncated under a scale that more rows would change"
     raise OptionError(f"this model cannot {action}, because {reason}")
+
+
+def _ready_for_rows(fitted: Fitted, options: ModelOptions) -> Accumulator:
+    state = continuable(fitted, options, "take more rows")
+    state.summary = state.summary.continuable()
+    return state
 
 
 def solver_settings(state: Accumulator) -> dict[str, Any]:
@@ -130,7 +135,7 @@ def takes_directly(data: Any, features: Features, options: ModelOptions) -> bool
 
 def add_plain(fitted: Fitted, data: np.ndarray, options: ModelOptions, space: Workspace) -> None:
     """Add an array that it `takes_directly`. If it is rejected, the model is as it was."""
-    state = continuable(fitted, options, "take more rows")
+    state = _ready_for_rows(fitted, options)
     try:
         _add_block(state, Block(data, "the batch", range(len(data))), _DEFAULT_RUN, space)
     except GapError as error:
@@ -196,7 +201,7 @@ def add_source(
 ) -> Fitted:
     """Add any data in place, or to a new model. If it is rejected, the model is as it was."""
     fitted = fitted or begin(source, options, run)
-    state, features = continuable(fitted, options, "take more rows"), fitted.features
+    state, features = _ready_for_rows(fitted, options), fitted.features
     steps = Steps(options.preprocess, features.columns_in(source, features.chosen))
     scan = row_scan(source, steps, reading, run.sample_weight)
     if source.shape[0] == 0:

@@ -189,7 +189,7 @@ def padded(matrix: Array, dtype: Any, row_factors: Array | None = None) -> Array
 
 
 def project(block: Array, shift: Array, mean: Array, basis: Array, space: Workspace) -> Array:
-    """(block - shift - mean) @ basis in float64, for a `padded` basis."""
+    """(block - shift - mean) @ basis in float64."""
     return centred_on(block, shift, mean, space) @ basis
 
 

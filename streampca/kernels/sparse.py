@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..errors import ReadError
-from .dense import THREAD_WORK, Groups, exact_float, read_only
+from .dense import THREAD_WORK, Groups, exact_float, read_only, weights_or_ones
 from .workspace import Workspace
 
 Array = np.ndarray
@@ -123,7 +123,7 @@ class Centred(NamedTuple):
 
 
 def centre(block: Csr, weights: Array | None, shift: Array, space: Workspace) -> Centred:
-    row_weights = np.ones(block.shape[0]) if weights is None else np.array(weights, np.float64)
+    row_weights = weights_or_ones(weights, block.shape[0])
     total = row_weights.sum()
     stored, sums, squares = _column_sums(block, row_weights, space)
     residual = sums / total

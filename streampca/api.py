@@ -12,7 +12,7 @@ from .execution.machine import Machine
 from .execution.progress import Progress
 from .execution.runner import Runner
 from .features import Features
-from .fitting import plan_of, pose, row_scan
+from .fitting import plan_of, pose
 from .io.opening import Batches, Request, open_data
 from .io.source import Source
 from .options import (
@@ -28,8 +28,8 @@ from .options import (
 )
 from .planning import Plan, check_width, choose_for_stream
 from .preprocessing import Steps
+from .side_columns import row_scan, with_weights
 from .solvers.job import Problem
-from .streams import with_weights
 from .summaries.statistics import Statistics
 
 

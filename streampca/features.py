@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from .errors import DataError, OptionError, listing
-from .io.arrays import plain_array
 from .io.foreign import is_a
 from .io.labels import Coordinate, Labels, first_difference
+from .io.memory import plain_array
 from .io.nodes import as_text
 from .io.objects import coordinates_of
 from .io.source import Source, selection

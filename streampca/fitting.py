@@ -2,21 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
-from .errors import ConvergenceError, DataError, GapError
+from .errors import ConvergenceError, GapError
 from .execution.checkpoint import Checkpoint, digest
 from .execution.machine import Machine, blas_threads, usable_cores
 from .execution.progress import Progress
 from .execution.runner import Partial, Runner
-from .execution.scans import RowScan
 from .features import Features
 from .io.atomic import check_target, local_path
-from .io.lazy import LazySource, counted
-from .io.opening import Request, open_source
 from .io.source import Source
 from .kernels.eigen import Subspace
 from .model import Model
@@ -24,6 +21,7 @@ from .options import ModelOptions, ReadOptions, RunOptions
 from .planning import SOLVERS, Plan, check_width, choose, describe
 from .preprocessing import Steps
 from .scaling import check_size
+from .side_columns import row_scan
 from .solvers import krylov
 from .solvers.gram_folds import Columns, Presence
 from .solvers.job import Job, Problem, Solution
@@ -39,45 +37,6 @@ _CHECKPOINT_KINDS = (
     Accumulator, Audit, Covariance, LowRank, Moments, Partial, Product, RotatedCovariance,
     Statistics, Subspace, Variances, krylov.State, Columns, Presence,
 )  # fmt: skip
-
-
-def open_column(data: Any, source: Source, reading: ReadOptions, name: str) -> Source | None:
-    """Data that runs beside the samples of `source`, such as weights or targets."""
-    if data is None:
-        return None
-    options = ReadOptions(
-        unwritten="error" if reading.unwritten == "error" else "fill",
-        storage_options=reading.storage_options,
-    )
-    request = Request(options, column_allowed=True)
-    column = open_source(data, request, name)
-    if isinstance(column, LazySource):  # whose chunks need not line up with the data's
-        column = replace(open_source(column.computed(), request, name), features=column.features)
-    if column.order is not None:
-        raise DataError(f"{name} was opened with samples out of order; give it as an array")
-    if column.shape[0] != source.stored_rows:
-        raise DataError(
-            f"{name} has {column.shape[0]} rows, but {source.name} has {source.stored_rows}"
-        )
-    return column
-
-
-def row_scan(
-    source: Source, steps: Steps, reading: ReadOptions, weights: Any, targets: Any = None
-) -> RowScan:
-    """A scan whose weights and targets are checked to be as long as the data."""
-    if weights is None and targets is None:
-        return RowScan(source, steps)
-    source = counted(source)
-    sample_shape = source.sample_labels[0].shape
-    if len(sample_shape) > 1 and getattr(weights, "shape", None) == sample_shape:
-        weights = np.ravel(weights)
-    column = open_column(weights, source, reading, "sample_weight")
-    if column and column.shape[1] != 1:
-        raise DataError(
-            f"sample_weight has shape {column.shape}; it needs one number for each sample"
-        )
-    return RowScan(source, steps, column, open_column(targets, source, reading, "y"))
 
 
 def pose(

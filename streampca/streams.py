@@ -1,7 +1,6 @@
 """Models of rows that arrive in batches, or in one small array."""
 
 import copy
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,11 +14,11 @@ from .execution.machine import Machine, blas_threads
 from .execution.progress import Progress
 from .execution.scans import RowScan
 from .features import Features
-from .fitting import Fitted, row_scan, run_job
-from .io.arrays import MemoryArray, Tally
+from .fitting import Fitted, run_job
+from .io.arrays import Tally
 from .io.labels import Labels, numbered
-from .io.lazy import LazySource, counted
-from .io.opening import PLAIN_ROUNDING, Batches, Request, is_plain, open_source
+from .io.memory import MemoryArray
+from .io.opening import PLAIN_ROUNDING, Batches, is_plain
 from .io.parts import Limits
 from .io.source import Source
 from .kernels import blocks
@@ -30,6 +29,7 @@ from .options import ModelOptions, ReadOptions, RunOptions
 from .planning import check_width, choose_for_stream
 from .preprocessing import Steps
 from .scaling import Scaling
+from .side_columns import row_scan, with_weights
 from .solvers import covariance, incremental
 from .solvers.job import BLAS_PRODUCT, Problem
 from .summaries.accumulator import Accumulator
@@ -241,27 +241,6 @@ def _accumulate(
     if not np.isfinite(more.summary.squares).all():
         raise DataError(f"the squares of {scan.source.name} overflow float64; rescale the data")
     return more, job.runner.tally.absent_chunks
-
-
-def with_weights(
-    batches: Batches, reading: ReadOptions, weights: Any
-) -> Iterator[tuple[Source, Source | None]]:
-    """Each batch with its part of `weights`, which are counted along the whole stream."""
-    if weights is None:
-        yield from ((source, None) for source in batches)
-        return
-    request = Request(ReadOptions(storage_options=reading.storage_options), column_allowed=True)
-    column = open_source(weights, request, "sample_weight")
-    if isinstance(column, LazySource):  # computed once, and not again for each batch
-        column = open_source(column.computed(), request, "sample_weight")
-    seen, length = 0, column.shape[0]
-    for source in map(counted, batches):
-        start, seen = seen, seen + source.stored_rows
-        if seen > length:
-            raise DataError(f"sample_weight has {length} rows, but the batches have {seen} or more")
-        yield source, column.select(slice(start, seen))
-    if seen < length:
-        raise DataError(f"sample_weight has {length} rows, but the batches have {seen}")
 
 
 def add_batches(

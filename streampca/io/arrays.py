@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import zlib
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -159,41 +158,6 @@ class Array(ABC):
     def read_all(self) -> np.ndarray:
         with Session() as session:
             return np.array(self.read(self.everything, session))
-
-
-class MemoryArray(Array):
-    """Anything in this process that can be sliced. Masked values become NaN."""
-
-    portable = False
-    seconds_per_byte = 0.0
-
-    def __init__(self, values: Any, name: str, dtype: Any = None) -> None:
-        self.values, self.name, self.shape = values, name, tuple(values.shape)
-        self.dtype = np.dtype(dtype or values.dtype)
-
-    def _slice(self, box: Box) -> Any:
-        return self.values[box]
-
-    def read(self, box: Box, session: Session) -> np.ndarray:
-        values = self._slice(box)
-        session.tally.values += math.prod(extent(box))
-        return plain_array(values)
-
-    def read_bytes(self, size: Sequence[int], threads: int) -> int:
-        return 0 if type(self.values) is np.ndarray else 16 * math.prod(size)
-
-    def fingerprint(self) -> Iterator[Any]:
-        yield from super().fingerprint()
-        step = max(1, 2**20 // max(1, math.prod(self.shape[1:])))
-        for first in range(0, self.shape[0], step):
-            box = (slice(first, min(first + step, self.shape[0])), *self.everything[1:])
-            yield zlib.crc32(np.ascontiguousarray(self.read(box, Session())).data)
-
-
-def plain_array(values: Any) -> np.ndarray:
-    if hasattr(values, "filled") and hasattr(values, "mask") and np.any(values.mask):
-        return values.astype(values.dtype if values.dtype.kind == "f" else float).filled(np.nan)
-    return np.asarray(values)
 
 
 class Reversed(Array):

@@ -14,9 +14,10 @@ from ..errors import DataError, NotFoundError
 from ..kernels.blocks import Block, Matrix, as_matrix
 from ..kernels.dense import row_slices
 from ..kernels.workspace import Workspace
-from .arrays import Tally, plain_array
+from .arrays import Tally
 from .labels import Packing
 from .locations import LocalLocation
+from .memory import plain_array
 from .parts import Limits
 from .source import Source, Span
 

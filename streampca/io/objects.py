@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError, UnsupportedDataError, listing
-from .arrays import Array, Box, MemoryArray
+from .arrays import Array, Box
 from .conventions import find_table
 from .conventions.cells import DIMS
 from .conventions.cf import helper_names, is_bounds, time_axes
@@ -19,6 +19,7 @@ from .flat import behind_memmap
 from .foreign import files_behind, is_a
 from .labels import Coordinate, Packing
 from .locations import LocalLocation, Location
+from .memory import MemoryArray
 from .sparse_parts import SparsePart
 from .zarr_store import StoreLocation, ZarrNode
 

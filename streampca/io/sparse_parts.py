@@ -11,7 +11,8 @@ from ..kernels import sparse
 from ..kernels.blocks import Matrix
 from ..kernels.dense import row_slices
 from ..sizes import ceil_div, round_up
-from .arrays import Array, MemoryArray, Session, cells, largest_step
+from .arrays import Array, Session, cells, largest_step
+from .memory import MemoryArray
 from .parts import Edges, Limits, Part, Rows, Wanted
 
 SCAN_LINES, SCAN_ENTRIES = 2**16, 2**19

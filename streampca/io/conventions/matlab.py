@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...errors import UnsupportedDataError, listing
-from ..arrays import MemoryArray, Reversed
+from ..arrays import Reversed
+from ..memory import MemoryArray
 from ..nodes import Node
 from ..sparse_parts import SparsePart
 from .tables import Table, arrays, is_true, lookup, only

@@ -19,8 +19,10 @@ from .io.opening import Request, open_source
 from .io.source import Source
 from .kernels import blocks
 from .kernels.dense import row_slices
+from .labelled import COMPONENT
 from .mapping import RowFunction, map_rows
 from .options import ReadOptions, RunOptions
+from .placement import Placement, place
 from .preprocessing import Steps
 from .sizes import ceil_div
 
@@ -42,6 +44,7 @@ NEGLIGIBLE_SHARE = 1e-15
 MOST_BARS = 20
 MOST_SLICES = 3
 MOST_CATEGORIES = 20
+COMPONENT_AXES = (COMPONENT, "pc")
 BLUE, RED, GREY = "#2b6cb0", "#c0452f", "#d9d9d9"
 _LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -68,12 +71,12 @@ def _component_name(index: int, pca: StreamingPCA | None) -> str:
     return f"PC {index + 1}{share}"
 
 
-def _checked_components(components: Any, available: int) -> list[int]:
+def _checked_components(components: Any, available: Sequence[int]) -> list[int]:
     chosen = np.ravel(components).tolist()
-    if not chosen or not all(isinstance(at, int) and 0 <= at < available for at in chosen):
-        raise OptionError(
-            f"components={components!r} is not valid; give indices from 0 to {available - 1}"
-        )
+    if not chosen or not all(isinstance(at, int) and at in available for at in chosen):
+        last = len(available) - 1
+        which = f"from 0 to {last}" if max(available) == last else f"among {sorted(available)}"
+        raise OptionError(f"components={components!r} is not valid; give indices {which}")
     return chosen
 
 
@@ -153,33 +156,61 @@ def _draw_points(ax: Any, points: Array, color: Array | None) -> None:
             text.set(text=_short(name), **_LITERAL)
 
 
+def open_scores(values: Any) -> Source:
+    """Labelled scores have a sample at each point of all axes but that of the components."""
+    renamed = "pc" in getattr(values, "dims", ())  # where the samples have a `component`
+    by_name_alone = Labels((0,), ("pc" if renamed else COMPONENT,))
+    return counted(open_source(values, Request(ReadOptions(), by_name_alone), "the scores"))
+
+
+def _components_in(source: Source, pca: StreamingPCA | None) -> list[int]:
+    """Which component each column of some scores holds."""
+    width, dims = source.shape[1], source.features.dims
+    named = len(dims) == 1 and dims[0] in COMPONENT_AXES
+    coordinate = source.features.coordinate(dims[0]) if named else None
+    if coordinate is None:
+        if pca is not None and pca.n_components_ != width:
+            raise DataError(
+                f"{source.name} has {width} columns, but the model has {pca.n_components_} "
+                "components"
+            )
+        return list(range(width))
+    numbers: list[int] = coordinate.load().tolist()
+    limit = math.inf if pca is None else pca.n_components_
+    if len({at for at in numbers if isinstance(at, int) and 0 <= at < limit}) < width:
+        raise DataError(
+            f"the scores have {dims[0]}={_short(numbers, 60)}; these must be distinct indices of "
+            f"components, from 0{'' if pca is None else f' to {limit - 1}'}"
+        )
+    return numbers
+
+
 def scores(
     values: Any,
-    components: Sequence[int] = (0, 1),
+    components: Sequence[int] | None = None,
     *,
     pca: StreamingPCA | None = None,
     color: Any = None,
     ax: Any = None,
 ) -> Any:
-    """Two columns of scores, from an array or a file: as points, or as a density if they are many.
+    """The scores on two components, by default the first: as points, or a density if they are many.
 
+    `values` is an array, a file or labelled scores, whose components go by their coordinate.
     `pca` adds each component's share to the labels. `color` has a number or a category for each
     sample; with it, many samples are thinned to a seeded random subset in place of a density.
     """
-    source = counted(open_source(values, Request(ReadOptions()), "the scores"))
-    count, width = source.shape
+    source = open_scores(values)
+    (count, width), held = source.shape, _components_in(source, pca)
+    components = sorted(held)[:2] if components is None else components
     if not count or width < 2 or np.size(components) != 2:
         raise DataError(
             f"a picture of scores needs some rows and two components; got components={components!r}"
             f" of {count} × {width} scores"
         )
-    if pca is not None and pca.n_components_ != width:
-        raise DataError(
-            f"{source.name} has {width} columns, but the model has {pca.n_components_} components"
-        )
     if color is not None and np.shape(color) != (count,):
         raise DataError(f"color has shape {np.shape(color)}, but there are {count} samples")
-    columns, ax = _checked_components(components, width), _axes(ax)
+    chosen = _checked_components(components, held)
+    columns, ax = [held.index(at) for at in chosen], _axes(ax)
     if count > MOST_POINTS and color is None:
         _draw_density(ax, source, columns)
     else:
@@ -189,21 +220,8 @@ def scores(
             ax.set_title(f"{MOST_POINTS:,} of {count:,} samples", loc="right", fontsize="small")
         points = np.concatenate(list(_pairs(source.select(shown), columns)))
         _draw_points(ax, points, None if color is None else np.asarray(color)[shown])
-    ax.set(xlabel=_component_name(columns[0], pca), ylabel=_component_name(columns[1], pca))
+    ax.set(xlabel=_component_name(chosen[0], pca), ylabel=_component_name(chosen[1], pca))
     return ax.figure
-
-
-def _positions(labels: Labels, axis: int) -> tuple[Array | None, str]:
-    """An axis's coordinate, if it rises or falls throughout, and its label."""
-    dim = labels.dims[axis]
-    coordinate = labels.coordinate(dim)
-    if coordinate is not None and coordinate.values.dtype.kind in "iufM":
-        values = coordinate.values
-        if (values[1:] > values[:-1]).all() or (values[1:] < values[:-1]).all():
-            units = coordinate.attrs.get("units")
-            values = values if values.dtype.kind == "M" else values.astype(np.float64)
-            return values, _short(f"{dim} ({units})" if units else dim, 48)
-    return None, "" if dim.startswith("dim_") else _short(dim)
 
 
 def _draw_bars(ax: Any, values: Array, names: Array | None) -> None:
@@ -220,39 +238,39 @@ def _draw_bars(ax: Any, values: Array, names: Array | None) -> None:
     ax.set(xlabel=label, ylim=(len(shown) - 0.4, -0.6))
 
 
-def _draw_spectrum(ax: Any, values: Array, positions: Array | None, label: str) -> None:
-    positions = np.arange(len(values)) if positions is None else positions
+def _draw_spectrum(ax: Any, values: Array, along: Placement) -> None:
+    values, positions = along.arrange(values, 0), along.positions
     ax.axhline(0, color=GREY, linewidth=0.8)
     ax.plot(positions, values, color=BLUE, linewidth=1.1)
     # A line leaves out a feature whose neighbours are both unused.
     unused = np.pad(np.isnan(values), 1, constant_values=True)
     alone = unused[:-2] & unused[2:] & ~unused[1:-1]
     ax.plot(positions[alone], values[alone], ".", color=BLUE, ms=3)
-    ax.set_xlabel(label or "feature", **_LITERAL)
+    ax.set_xlabel(_short(along.label, 48) or "feature", **_LITERAL)
     ax.set_ylabel("loading")
     ax.margins(x=0)
 
 
 def _draw_image(ax: Any, values: Array, labels: Labels, axes: list[int], reach: float) -> Any:
-    (ys, ylabel), (xs, xlabel) = (_positions(labels, axis) for axis in axes)
+    y, x = (place(labels, axis) for axis in axes)
     mesh = ax.pcolormesh(
-        np.arange(values.shape[1]) if xs is None else xs,
-        np.arange(values.shape[0]) if ys is None else ys,
-        values,
+        x.positions,
+        y.positions,
+        x.arrange(y.arrange(values, 0), 1),
         cmap=matplotlib.colormaps["RdBu_r"].with_extremes(bad=GREY),
         vmin=-reach,
         vmax=reach,
         rasterized=True,
     )
-    if ys is None:
+    if y.by_index:
         ax.invert_yaxis()  # row 0 of an image is at the top
         ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    if xs is None:
+    if x.by_index:
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    if xs is None and ys is None and max(values.shape) <= 4 * min(values.shape):
+    if x.by_index and y.by_index and max(values.shape) <= 4 * min(values.shape):
         ax.set_aspect("equal")
-    ax.set_xlabel(xlabel, **_LITERAL)
-    ax.set_ylabel(ylabel, **_LITERAL)
+    ax.set_xlabel(_short(x.label, 48), **_LITERAL)
+    ax.set_ylabel(_short(y.label, 48), **_LITERAL)
     return mesh
 
 
@@ -287,11 +305,11 @@ def _draw_images(figure: Any, values: Array, titles: list[str], labels: Labels) 
     for title, images in zip(titles, slices, strict=True):
         strongest = np.argsort(-np.nansum(images**2, axis=(1, 2)), kind="stable")[:each]
         for at in np.sort(strongest):
-            ax, place = next(panels), np.unravel_index(at, [shape[axis] for axis in others])
+            ax, indices = next(panels), np.unravel_index(at, [shape[axis] for axis in others])
             mesh = _draw_image(ax, images[at], labels, drawn, np.nanmax(np.abs(images)))
             where = [
                 _place_name(labels, axis, int(index))
-                for axis, index in zip(others, place, strict=True)
+                for axis, index in zip(others, indices, strict=True)
                 if shape[axis] > 1
             ]
             ax.set_title(", ".join([title, *where]), loc="left", fontsize="medium", **_LITERAL)
@@ -307,7 +325,8 @@ def loadings(
     along more axes an image, placed by their coordinates. An empty `figure` is resized and used.
     """
     count = pca.n_components_
-    chosen = _checked_components(range(min(count, 4)) if components is None else components, count)
+    components = range(min(count, 4)) if components is None else components
+    chosen = _checked_components(components, range(count))
     values = np.where(pca.feature_mask_, pca.components_[chosen], np.nan)
     titles = [_component_name(at, pca) for at in chosen]
     labels = pca._seen.features.labels
@@ -317,14 +336,14 @@ def loadings(
         _draw_images(figure, values, titles, labels)
         return figure
     line = labels.part(long_axes) if long_axes else labels
-    positions, label = _positions(labels, long_axes[0]) if long_axes else (None, "")
+    along = place(line if long_axes else Labels((1,), ("dim_0",)), 0)
     names, used = line.names, int(pca.feature_mask_.sum())
-    bars = names is not None or (positions is None and used <= MOST_BARS)
+    bars = names is not None or (along.by_index and used <= MOST_BARS)
     panel = (4.6, 1.2 + 0.16 * min(used, MOST_BARS)) if bars else (4.6, 2.6)
     for ax, row, title in zip(_grid(figure, len(chosen), 2, panel), values, titles, strict=True):
         if bars:
             _draw_bars(ax, row, names)
         else:
-            _draw_spectrum(ax, row, positions, label)
+            _draw_spectrum(ax, row, along)
         ax.set_title(title, loc="left", fontsize="medium")
     return figure

@@ -8,10 +8,9 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from . import api, display, plot
+from . import display, plot
 from .estimator import StreamingPCA
 from .io.atomic import check_target, local_path, replacing
-from .io.source import Source
 from .options import PathLike
 
 SHOWN_LOADINGS = 6
@@ -96,7 +95,7 @@ def _variances(pca: StreamingPCA) -> str:
 
 
 def page(pca: StreamingPCA, *, scores: Any = None, title: str = "Principal components") -> str:
-    """The report's HTML. `scores`, an array or a file, adds a picture of the first two."""
+    """The report's HTML. `scores`, as `plot.scores` takes them, adds a picture of the first two."""
     shown = range(min(pca.n_components_, SHOWN_LOADINGS))
     sections = {"Variance": _variances(pca)}
     if scores is not None:
@@ -133,8 +132,8 @@ def write(
 ) -> Path:
     """Write `page` atomically and return its path. Only another report is replaced unasked."""
     target = local_path(path, "path")
-    source = None if scores is None else api.open(scores)
-    inputs = source.paths() if isinstance(source, Source) else ()
+    source = None if scores is None else plot.open_scores(scores)
+    inputs = () if source is None else source.paths()
     check_target(target, overwrite or _is_report(target), inputs)
     html = page(pca, scores=source, title=title)
     with replacing(target, durable=True) as draft:

@@ -122,6 +122,82 @@ def test_a_map_has_north_up_and_land_blank(dims):
     assert (ax.get_ylim(), ax.get_xlim(), ax.get_ylabel()) == ((-40, 40), (-5, 45), "lat")
 
 
+def on_coordinate(name, values, rows=3):
+    coords = {"lat": np.arange(rows), name: values}
+    data = planted(30, rows * len(values)).reshape(30, rows, -1)
+    return streampca.fit(xr.DataArray(data, coords, ("time", "lat", name)), 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "shown"),
+    [
+        ("lon", np.r_[0:50:10, 320:360:10], np.r_[0:50:10, -40:0:10]),
+        ("lon", np.r_[320:360:10, 0:50:10], np.r_[-40:50:10]),
+        ("lon", np.r_[-180:-140:10, 150:180:10], np.r_[180:220:10, 150:180:10]),
+        ("lon", np.r_[0:370:10], None),
+        ("lon", np.r_[0:40:10, 100:140:10], None),
+        ("x", np.r_[0:50:10, 320:360:10], None),
+        ("x", np.r_[900, 500:460:-10, 450:420:-10, 300, 100:60:-10], None),
+    ],
+)
+def test_a_map_paints_each_cell_and_nothing_between(name, stored, shown):
+    pca, shown = on_coordinate(name, stored), stored if shown is None else shown
+    mesh = plot.loadings(pca).axes[0].collections[0]
+    edges, row = mesh.get_coordinates()[0, :, 0].data, mesh.get_array()[0]
+    painted = ~np.ma.getmaskarray(row)
+    centres = ((edges[1:] + edges[:-1]) / 2)[painted]
+    np.testing.assert_allclose(np.abs(np.diff(edges))[painted], 10)
+    np.testing.assert_allclose(np.sort(centres), np.sort(shown))
+    expected = pca.components_[0, np.argsort(shown)]
+    np.testing.assert_array_equal(row[painted][np.argsort(centres)], expected)
+
+
+@pytest.mark.parametrize(
+    ("values", "pieces"),
+    [
+        (np.r_[400:410, 450:460], 2),
+        (np.datetime64("2000-01-01", "ns") + np.r_[0:5, 9:14] * np.timedelta64(1, "D"), 2),
+        (np.geomspace(1, 1e5, 6), 1),
+        ([1000, 925, 850, 700, 600, 500, 400, 300, 250, 200, 150, 100, 70, 50, 30, 20, 10], 1),
+    ],
+)
+def test_a_spectrum_breaks_at_a_hole_and_not_at_uneven_steps(values, pieces):
+    pca = on_coordinate("band", values, rows=1)
+    line = np.ma.masked_invalid(plot.loadings(pca).axes[0].lines[1].get_ydata())
+    assert len(np.ma.clump_unmasked(line)) == pieces
+    np.testing.assert_array_equal(line.compressed(), pca.components_[0])
+
+
+@pytest.mark.parametrize("sample_axes", [("time",), ("y", "x"), ("component", "x")])
+@pytest.mark.parametrize("form", ["memory", "dask"])
+def test_labelled_scores_go_by_their_coordinate(sample_axes, form, tmp_path):
+    shape = (16,) if len(sample_axes) == 1 else (4, 4)
+    data = xr.DataArray(planted(16, 6).reshape(*shape, 6), dims=(*sample_axes, "energy"))
+    pca = streampca.fit(data, 5, sample_axes=sample_axes)
+    scores, plain = pca.transform(data, labeled=True), pca.transform(data)
+    dim = scores.dims[-1]
+    some = scores.isel({dim: [4, 1, 2]}).transpose(dim, ...)
+    some = some.chunk(2) if form == "dask" else some
+    for asked, shown in [(None, [1, 2]), ((4, 1), [4, 1])]:
+        (ax,) = plot.scores(some, asked, pca=pca).axes
+        np.testing.assert_allclose(ax.collections[0].get_offsets(), plain[:, shown])
+        assert ax.get_xlabel().startswith(f"PC {shown[0] + 1} (")
+    html = report.write(pca, tmp_path / "report.html", scores=some).read_text(encoding="utf-8")
+    assert html == report.page(pca, scores=some) and "<h2>Scores</h2>" in html
+    with pytest.raises(streampca.OptionError, match=r"among \[1, 2, 4\]"):
+        plot.scores(some, (0, 1))
+    with pytest.raises(streampca.DataError, match="from 0 to 4"):
+        plot.scores(some.assign_coords({dim: [5, 1, 2]}), pca=pca)
+
+
+def test_labelled_scores_in_a_file(tmp_path):
+    values = planted(12, 3)
+    scores = xr.DataArray(values.T.reshape(3, 3, 4), {"component": [2, 0, 1]}, ("component", *"yx"))
+    scores.to_netcdf(tmp_path / "scores.nc")
+    (ax,) = plot.scores(tmp_path / "scores.nc").axes
+    np.testing.assert_array_equal(ax.collections[0].get_offsets(), values[:, 1:])
+
+
 def test_a_volume_shows_its_strongest_slices():
     values = planted(20, 5 * 6 * 7).reshape(20, 5, 6, 7)
     values[:, [0, 3]] *= 1e-3

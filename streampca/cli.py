@@ -20,7 +20,15 @@ from .display import printable, summary, variance_rows
 from .errors import MissingExtraError, OptionError, StreamPCAError, WriteError
 
 SHOWN_ARRAYS = 40
-_READING = ("dataset", "sample_axes", "samples", "unwritten", "storage_options")
+_READING = (
+    "dataset",
+    "sample_axes",
+    "samples",
+    "unwritten",
+    "missing_values",
+    "join",
+    "storage_options",
+)
 _RESULTS = (
     "n_components",
     "n_samples_seen",

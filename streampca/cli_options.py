@@ -156,6 +156,12 @@ reading = _together(
     ),
     click.option("--unwritten", help="For samples that have no chunks: error, fill or skip."),
     click.option(
+        "--missing-values",
+        type=NUMBERS,
+        help="Stored values that mean missing, in place of the file's own; '' for none.",
+    ),
+    click.option("--join", help="exact, or override to allow other units or repeated times."),
+    click.option(
         "--storage-options",
         type=_Parsed("json", _mapping, 'a JSON object such as {"anon": true}'),
         help="Options of a remote store.",

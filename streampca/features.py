@@ -1,108 +1,73 @@
 """The options that refer to features, resolved against a data set's own."""
 
-import math
-from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from .errors import DataError, OptionError, listing
-from .io.foreign import is_a
-from .io.labels import Coordinate, Labels, first_difference
-from .io.memory import plain_array
+from .errors import DataError, OptionError
+from .io.alignment import Labelled, align, positions
+from .io.foreign_labels import labelled
+from .io.labels import Labels
 from .io.nodes import as_text
-from .io.objects import coordinates_of
-from .io.source import Source, selection
+from .io.selections import as_array, flag, selection
+from .io.source import Source
+from .options import Step
+from .preprocessing import Steps
 
 Array = np.ndarray
 
 
-def _plain(value: Any) -> Array:
-    """As a NumPy array. A gap is False in a mask, and NaN among numbers."""
-    if is_a(value, "pandas", "Series") and value.dtype.kind == "b":
-        return value.to_numpy(bool, na_value=False)
-    if is_a(value, "numpy.ma", "MaskedArray") and value.dtype == bool:
-        return value.filled(False)
-    return plain_array(list(value) if isinstance(value, Set) else value)
-
-
-def _by_name(value: Any, labels: Labels, option: str) -> Array:
-    """A DataArray's values with the features' axes, given that its coordinates are theirs."""
-    if not set(value.dims) <= set(labels.dims):
-        raise OptionError(
-            f"{option} has the axes {value.dims}, but the features have {labels.dims}"
-        )
-    for given in coordinates_of(value):
-        own = labels.coordinate(given.name)
-        if own and first_difference(own.values, given.loaded(labels.dims).values) is not None:
-            raise OptionError(
-                f"{option} has other {given.name!r} coordinates than the data, or another order; "
-                "align it with its sel or reindex_like"
-            )
-    absent = [dim for dim in labels.dims if dim not in value.dims]
-    return value.expand_dims(absent).transpose(*labels.dims).values
-
-
-def _own_names(value: Any) -> Array | None:
-    """The text that labels a Series, or a DataArray of one axis."""
-    if is_a(value, "pandas", "Series"):
-        return Labels(value.shape, ("",), (Coordinate("", ("",), value.index),)).names
-    if is_a(value, "xarray", "DataArray"):
-        return Labels(value.shape, value.dims, tuple(coordinates_of(value))).names
-    return None
-
-
 def _broadcast(value: Any, labels: Labels, option: str) -> Array:
     """One value for each feature, from an array over all or some of the feature axes."""
-    values, width = _plain(value), math.prod(labels.shape)
-    if (given := _own_names(value)) is not None and (names := labels.names) is not None:
-        return values if np.array_equal(given, names) else values[positions(given, names, option)]
-    if is_a(value, "xarray", "DataArray") and labels.has_named_axes:
-        values = _by_name(value, labels, option)
-    if values.shape == (width,):
+    given = labelled(value)
+    values = given.values
+    if (places := align(given.labels, labels, option, "features")) is not None:
+        return values.ravel()[places]
+    if values.shape == (labels.size,):
         return values
     sizes = zip(values.shape, labels.shape, strict=False)
     if values.ndim != len(labels.shape) or any(size not in (1, full) for size, full in sizes):
         raise OptionError(
-            f"{option} has shape {values.shape}; it needs ({width},), or as many axes as the "
+            f"{option} has shape {values.shape}; it needs ({labels.size},), or as many axes as the "
             f"features' {labels.shape}, each of that length or 1"
         )
     return np.broadcast_to(values, labels.shape).ravel()
 
 
-def positions(names: Array, wanted: Array, where: str) -> Array:
-    """Where each wanted name is among `names`."""
-    places: dict[str, int] = {}
-    for at, name in enumerate(names):
-        places[name] = -1 if name in places else at
-    if absent := [repr(str(name)) for name in wanted if name not in places]:
+def _flagged(name: str, source: Source) -> Array:
+    mask, *others = (flag(name, f, "features") for f in source.other_features or [source.features])
+    if not all(np.array_equal(mask, other) for other in others):
         raise DataError(
-            f"{where} lacks {len(absent)} of the features that are needed: {listing(absent)}"
+            f"the files of {source.name} disagree on the column {name!r}; "
+            "give `features` as one mask or list of names"
         )
-    if repeated := [repr(str(name)) for name in wanted if places[name] < 0]:
-        raise DataError(
-            f"{where} has several features named {listing(repeated)}; make the names unique"
-        )
-    return np.array([places[name] for name in wanted], np.intp)
+    return mask
 
 
 def _chosen(choice: Any, source: Source, labels: Labels) -> Array:
-    values = _plain(choice)
-    if isinstance(choice, str | slice):
-        chosen = np.asarray(selection(choice, [source.features], "features"))
+    values = labelled(choice).values
+    if isinstance(choice, str):
+        chosen = np.flatnonzero(_flagged(choice, source))
     elif values.dtype == bool:
         chosen = np.flatnonzero(_broadcast(choice, labels, "features"))
-    elif values.dtype.kind in "SUOT":
+    elif values.dtype.kind in "SUOT" and not isinstance(choice, slice):
         if labels.names is None:
             raise OptionError(f"features gives names, but {source.name} does not name its features")
-        chosen = positions(labels.names, as_text(values).ravel(), source.name)
+        chosen = positions([labels.names], [as_text(values).ravel()], source.name, "features")
     else:
-        chosen = np.asarray(selection(values, [labels], "features"))
+        chosen = as_array(selection(choice, [labels], "features"))
     if not len(chosen):
         raise OptionError("features selects nothing")
     return np.unique(chosen)
+
+
+def _goes_by_name(labels: Labels) -> bool:
+    """Whether the order of features is arbitrary, unlike that of a grid or a spectrum."""
+    if len(labels.dims) != 1 or not (index := labels.index(labels.dims[0])):
+        return False
+    return labels.dims == ("column",) or any(each.keys.dtype == object for each in index)
 
 
 @dataclass(eq=False)
@@ -121,17 +86,14 @@ class Features:
             features.chosen = chosen if len(chosen) < features.total else None
         if factor is not None:
             values = features.narrow(_broadcast(factor, features.labels, "feature_factor"))
-            if values.dtype.kind not in "biuf" or not np.isfinite(values).all():
-                raise OptionError(
-                    "feature_factor must be finite numbers. For √cos(latitude), clip the cosine "
-                    "at 0: rounding makes it negative at the poles"
-                )
+            if values.dtype.kind not in "biuf" or np.isinf(values).any():
+                raise OptionError("feature_factor must be finite numbers")
             features.factor = values.astype(np.float64)
         return features
 
     @cached_property
     def total(self) -> int:
-        return math.prod(self.labels.shape)
+        return self.labels.size
 
     @cached_property
     def names(self) -> Array | None:
@@ -152,37 +114,70 @@ class Features:
         return out
 
     def columns_in(self, source: Source, needed: Array | None) -> Array | None:
-        """Where the `needed` features (None for all) are in other data, by name if possible."""
-        theirs = source.features.loaded()
-        if self.names is not None and (names := theirs.names) is not None:
-            if np.array_equal(names, self.names):
-                return needed
-            wanted = self.names if needed is None else self.names[needed]
-            return positions(names, wanted, source.name)
+        """Where the `needed` features (None for all) are in other data, by label if possible."""
+        own, theirs = self.labels, source.features.loaded()
+        if difference := own.other_quantity(theirs):
+            raise DataError(
+                f"the model and {source.name} differ in {difference}. "
+                'If that is meant, pass join="override"'
+            )
+        same_rank = len(own.shape) == len(theirs.shape)
+        difference = own.difference(theirs) if same_rank else None
+        # A stacked axis may stand for a grid, and a grid for it.
+        restacked = not same_rank and any(c.is_level for c in (*own.coords, *theirs.coords))
+        if restacked or (difference and _goes_by_name(own) and _goes_by_name(theirs)):
+            wanted = own if needed is None else own.at(needed)
+            if (places := align(theirs, wanted, source.name, "features")) is not None:
+                return places
         if source.shape[1] != self.total:
             raise DataError(
                 f"{source.name} has {source.shape[1]} features, but the model has {self.total}"
             )
-        # Flattened features may stand for a grid, and a grid for them.
-        comparable = len(theirs.shape) == len(self.labels.shape)
-        if comparable and (difference := self.labels.difference(theirs)):
+        if difference:
             raise DataError(
                 f"the features of the model and of {source.name} differ: they have {difference}"
             )
         return needed
 
-    def used_in(self, source: Source | None, mask: Array) -> Array | None:
-        """Where the features of a mask over all of them are in other data, or in a plain array."""
-        needed = None if mask.all() else np.flatnonzero(mask)
-        return self.columns_in(source, needed) if source else needed
+    def steps(
+        self, source: Source | None, preprocess: tuple[Step, ...], needed: Array | None
+    ) -> Steps:
+        """What turns other data, or a plain array, into the preprocessed `needed` features."""
+        if source is None:
+            return Steps(preprocess, needed)
+        steps = Steps(preprocess, self.columns_in(source, needed), logged=source.logged)
+        if not steps.needs_whole_rows:
+            return steps
+        try:
+            places = self.columns_in(source, None)
+        except DataError as error:
+            raise DataError(
+                f"preprocess works on whole rows, so it needs even the unused features: {error}"
+            ) from None
+        if places is None or not any(map(callable, preprocess)):
+            return steps
+        order = np.concatenate([places, np.setdiff1d(np.arange(source.shape[1]), places)])
+        return replace(
+            steps, order=order, columns=np.arange(self.total) if needed is None else needed
+        )
+
+    def labelled_factor(self) -> Labelled | Array | None:
+        """`feature_factor` in a form that follows the labels of whatever is fitted next."""
+        if self.factor is None:
+            return None
+        values = self.widen(self.factor, 1)
+        shaped = Labelled(values.reshape(self.labels.shape), self.labels)
+        return shaped if self.labels.coords else values
 
     def difference(self, other: "Features") -> str | None:
         if difference := self.labels.difference(other.labels):
             return f"features: they have {difference}"
+        if difference := self.labels.other_quantity(other.labels):
+            return difference
         for name, mine, theirs in (
             ("features", self.chosen, other.chosen),
             ("feature_factor", self.factor, other.factor),
         ):
-            if not np.array_equal(mine, theirs):  # type: ignore[arg-type]
+            if not np.array_equal(np.asarray(mine, float), np.asarray(theirs, float), True):
                 return name
         return None

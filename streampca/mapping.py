@@ -1,5 +1,6 @@
 """Passes that give one row of results for each sample: to memory, to a file, or as a Dask array."""
 
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,8 +12,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from .errors import MemoryLimitError
 from .execution.budgets import OVERHEAD, Demand, choose_budget
-from .execution.machine import Machine, blas_threads
+from .execution.machine import Machine, blas_threads, total_memory
 from .execution.progress import Progress
 from .execution.runner import Runner
 from .execution.scans import RowScan
@@ -30,7 +32,7 @@ from .kernels.dense import row_slices
 from .kernels.workspace import Workspace
 from .options import PassKeywords, PathLike, ReadOptions, RunOptions, split_call
 from .preprocessing import Steps
-from .sizes import ceil_div
+from .sizes import ceil_div, format_size
 from .solvers.job import BLAS_PRODUCT, SWEEP
 
 SMALL_VALUES = 2**23
@@ -122,7 +124,13 @@ def _fill(
 def _in_memory(
     rows: RowFunction, source: Source, run: RunOptions, progress: Progress
 ) -> np.ndarray:
-    out = np.empty((source.shape[0], rows.width), _float_for(source.dtype))
+    shape, dtype = (source.shape[0], rows.width), _float_for(source.dtype)
+    if (needed := math.prod(shape) * dtype.itemsize) > total_memory():
+        raise MemoryLimitError(
+            f"the {rows.name} of {shape[0]:,} samples would take {format_size(needed)}, and the "
+            f"machine has {format_size(total_memory())}; stream them to a file with out="
+        )
+    out = np.empty(shape, dtype)
     _fill(MemorySink(out, source.order), rows, source, run, progress)
     return out.reshape(rows.shape(len(out)))
 

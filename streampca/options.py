@@ -7,9 +7,9 @@ the keywords.
 import difflib
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from numbers import Integral
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
 from typing import Any, Literal, TypeAlias, TypedDict
 
 import numpy as np
@@ -21,12 +21,25 @@ Components: TypeAlias = int | float | Literal["auto"] | None
 Solver: TypeAlias = Literal["auto", "covariance", "incremental", "krylov", "gram"]
 Missing: TypeAlias = Literal["error", "mean", "drop_samples", "drop_features"]
 Unwritten: TypeAlias = Literal["error", "fill", "skip"]
+Join: TypeAlias = Literal["exact", "override"]
 Precision: TypeAlias = Literal["auto", "float64"]
 Step: TypeAlias = str | Mapping[str, float] | Callable[[Any], Any]
 Axes: TypeAlias = int | str | Sequence[int | str]
 PathLike: TypeAlias = str | os.PathLike[str]
 
 AUTO_COMPONENTS = 50
+
+# What other libraries call our options.
+_OTHER_NAMES = {
+    **dict.fromkeys(("n_comps", "n_pcs", "n_modes", "neofs", "k"), "n_components"),
+    "zero_center": "center",
+    "max_value": "clip",
+    "mask_var": "features",
+    "layer": "dataset",
+    "standardize": "scale",
+    "weights": "sample_weight",
+    "seed": "random_state",
+}
 
 
 def _require(holds: object, name: str, value: object, wanted: str) -> None:
@@ -147,6 +160,8 @@ class ReadKeywords(TypedDict, total=False):
     sample_axes: Axes | None
     samples: Any
     unwritten: Unwritten
+    missing_values: float | Sequence[float] | None
+    join: Join
     storage_options: Mapping[str, Any] | None
 
 
@@ -158,6 +173,8 @@ class ReadOptions:
     sample_axes: Axes | None = None
     samples: Any = None
     unwritten: Unwritten = "error"
+    missing_values: Any = None
+    join: Join = "exact"
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -165,6 +182,22 @@ class ReadOptions:
         _require(isinstance(self.dataset, str | None), "dataset", self.dataset, "an array's name")
         if not isinstance(self.storage_options, Mapping | None):  # its value may be a secret
             raise OptionError("storage_options is not valid; give a dict")
+        _require_choice("join", self.join, Join)
+        if (marks := self.missing_values) is not None:
+            marks = list(marks) if isinstance(marks, Iterable) else [marks]
+            numbers = all(isinstance(mark, Real) for mark in marks)
+            _require(numbers, "missing_values", self.missing_values, "numbers, or () for none")
+            object.__setattr__(self, "missing_values", tuple(np.asarray(m).item() for m in marks))
+
+    def given(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
+        values = ((each, getattr(self, each.name)) for each in fields(self))
+        return {f.name: v for f, v in values if type(v) is not type(f.default) or v != f.default}
+
+    def of_opening(self) -> list[str]:
+        """The given options that cannot be applied to a source that is open already."""
+        later = {"samples", "join", "storage_options", self.unwritten == "skip" and "unwritten"}
+        return [name for name in self.given() if name not in later]
 
 
 class PassKeywords(ReadKeywords, total=False):
@@ -233,7 +266,8 @@ def check_keywords(keywords: Mapping[str, Any], allowed: Any, *more: str) -> Non
     """Refuse any keyword that is neither in the `TypedDict` called `allowed` nor in `more`."""
     for name in keywords.keys() - allowed.__optional_keys__ - set(more):
         known = sorted([*allowed.__optional_keys__, *more])
-        close = difflib.get_close_matches(name, known, n=1)
+        close = difflib.get_close_matches(_OTHER_NAMES.get(name, name), known, n=1, cutoff=0.7)
+        close = ["n_components"] if _OTHER_NAMES.get(name) == "n_components" else close
         hint = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(known)}"
         raise UnknownOptionError(f"{name!r} is not an option of this call; {hint}")
 

@@ -13,6 +13,8 @@ from . import api
 from .display import printable
 from .errors import DataError, MissingExtraError, OptionError
 from .estimator import StreamingPCA
+from .io.alignment import align
+from .io.foreign_labels import labelled
 from .io.labels import Labels
 from .io.lazy import counted
 from .io.opening import Request, open_source
@@ -185,6 +187,15 @@ def _components_in(source: Source, pca: StreamingPCA | None) -> list[int]:
     return numbers
 
 
+def _for_each_sample(color: Any, source: Source) -> Array:
+    given, count = labelled(color), source.shape[0]
+    if (rows := align(given.labels, source.row_labels(), "color", "samples")) is not None:
+        return given.values.ravel()[rows]
+    if given.values.shape not in ((count,), source.sample_shape):
+        raise DataError(f"color has shape {given.values.shape}, but there are {count} samples")
+    return given.values.ravel()
+
+
 def scores(
     values: Any,
     components: Sequence[int] | None = None,
@@ -207,8 +218,7 @@ def scores(
             f"a picture of scores needs some rows and two components; got components={components!r}"
             f" of {count} × {width} scores"
         )
-    if color is not None and np.shape(color) != (count,):
-        raise DataError(f"color has shape {np.shape(color)}, but there are {count} samples")
+    color = None if color is None else _for_each_sample(color, source)
     chosen = _checked_components(components, held)
     columns, ax = [held.index(at) for at in chosen], _axes(ax)
     if count > MOST_POINTS and color is None:
@@ -219,7 +229,7 @@ def scores(
             shown = np.sort(np.random.default_rng(0).choice(count, MOST_POINTS, replace=False))
             ax.set_title(f"{MOST_POINTS:,} of {count:,} samples", loc="right", fontsize="small")
         points = np.concatenate(list(_pairs(source.select(shown), columns)))
-        _draw_points(ax, points, None if color is None else np.asarray(color)[shown])
+        _draw_points(ax, points, None if color is None else color[shown])
     ax.set(xlabel=_component_name(chosen[0], pca), ylabel=_component_name(chosen[1], pca))
     return ax.figure
 

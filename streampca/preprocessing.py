@@ -23,6 +23,17 @@ def _log1p(block: Block) -> Block:
     return replace(block, data=blocks.map_values(block.data, partial(np.log1p, dtype=np.float64)))
 
 
+def _check_counts(block: Block) -> None:
+    """scanpy's note of a log1p stays when the counts are put back, so the values decide."""
+    values = blocks.stored_values(block.data)
+    if (fractions := values % 1 > 0).any():
+        raise DataError(
+            f"{block.place(*blocks.find(block.data, fractions))} is {values[fractions][0]:.4g}, "
+            'and uns["log1p"] says that the data has been logged, which preprocess would do again. '
+            'Give the counts, as with dataset="layers/counts", or delete a stale uns["log1p"]'
+        )
+
+
 def _row_factors(block: Block, step: Step) -> np.ndarray:
     """Rows of zeros stay as they are."""
     totals = blocks.row_totals(block.data, squared=step == "l2")
@@ -47,7 +58,8 @@ def _call(block: Block, step: Step) -> Block:
 def _take(block: Block, columns: np.ndarray | None) -> Block:
     if columns is None:
         return block
-    return replace(block, data=blocks.take_columns(block.data, columns), columns=columns)
+    numbers = columns if block.columns is None else block.columns[columns]
+    return replace(block, data=blocks.take_columns(block.data, columns), columns=numbers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +70,8 @@ class Steps:
     columns: np.ndarray | None = None
     fill: np.ndarray | None = None
     bounds: np.ndarray | None = None
+    order: np.ndarray | None = None  # that columns are put in first, for a callable's sake
+    logged: bool = False  # whether the data says that it has been through log1p
 
     @property
     def needs_whole_rows(self) -> bool:
@@ -71,11 +85,18 @@ class Steps:
     def bytes_per_value(self) -> int:
         """Of the copies that may exist at once."""
         copies = len(self.preprocess) + (self.fill is not None) + (self.bounds is not None)
-        return 8 * min(copies, 2) + 8 * bool(copies) + 8 * (self.columns is not None)
+        return (
+            8 * min(copies, 2)
+            + 8 * bool(copies)
+            + 8 * (self.columns is not None or self.order is not None)
+        )
 
     def __call__(self, block: Block, space: Workspace) -> Block:
         if self.changes_values or self.columns is not None:
             block = block.with_data(blocks.widened(block.data, space))
+        if self.logged and "log1p" in self.preprocess:
+            _check_counts(block)
+        block = _take(block, self.order)
         # Columns are chosen as soon as no step needs the others, so that less is computed.
         last = max((at for at, step in enumerate(self.preprocess) if step != "log1p"), default=-1)
         if last < 0:

@@ -4,12 +4,11 @@ from functools import cached_property
 
 import numpy as np
 
-from .errors import OptionError
+from .errors import GapError, OptionError
 from .kernels import blocks, dense
 from .kernels.blocks import Block
 from .kernels.workspace import Workspace, quiet
 from .model import Model
-from .summaries.accumulator import gap_error
 
 Array = np.ndarray
 
@@ -37,7 +36,11 @@ class _OnUsedFeatures:
             gaps = piece.gaps()
             scattered = gaps & ~gaps.all(axis=1, keepdims=True)
             if self.missing != "drop_samples" and scattered.any():
-                raise gap_error(piece.place(*blocks.find(gaps, scattered)))
+                raise GapError(
+                    f"{piece.place(*blocks.find(gaps, scattered))} is missing (NaN or masked), and "
+                    "the model needs that feature. Leave the sample out with `samples`, or fit the "
+                    'model with missing="mean" to fill such gaps or "drop_samples" to get NaN rows'
+                )
             out[done + np.flatnonzero(gaps.any(axis=1))] = np.nan
             done += len(piece)
         return out

@@ -64,11 +64,7 @@ def test_fit_and_lazy_transform(kind, both_routes):
 @pytest.mark.parametrize("kind", ["empty chunks", "narrow csc", "unknown length"])
 def test_every_solver(kind, solver):
     make, values = COLLECTIONS[kind]
-    if (kind, solver) == ("unknown length", "gram"):
-        with pytest.raises(ValueError, match="compute_chunk_sizes"):
-            streampca.fit(make(), 4, solver=solver)
-    else:
-        assert_accurate(streampca.fit(make(), 4, solver=solver), values)
+    assert_accurate(streampca.fit(make(), 4, solver=solver), values)
 
 
 def test_each_chunk_is_computed_once_a_pass():

@@ -44,7 +44,7 @@ class Case:
     def __init__(self, seed, folder):
         self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.drawn, self.folder, self.files = {}, folder, 0
-        self.refused, self.may_refuse = None, False
+        self.refused = None
         self.draw_data()
         self.draw_job()
         self.make_values()
@@ -172,7 +172,6 @@ class Case:
             return values[rows]
         if self.kind.labels in (None, "columns"):
             return pd.Series(values[rows], self.rows[rows])  # goes by position
-        self.may_refuse = self.container == "dask frame"  # whose index would take a pass to read
         kept = np.arange(self.n)
         whole = needed[~self.empty[needed] & ~np.isnan(self.values[needed]).any(axis=1)]
         if self.mistake == "absent label" and len(whole):
@@ -215,8 +214,9 @@ class Case:
         folder = self.folder = self.folder.parent / f"call{self.files}"
         folder.mkdir()
         stream = self.parts == "iterator"
+        # The parts of a stack must have their features in one order.
         made = [
-            self.piece(some, later or at > 0, (later and not self.parts) or (stream and at > 0))
+            self.piece(some, *[(later and not self.parts) or (stream and (later or at > 0))] * 2)
             for at, some in enumerate(self.split(rows, 3 if self.parts else 1))
         ]
         data = [each for each, _ in made]
@@ -271,8 +271,8 @@ class Reference:
         scattered = gaps & self.used & self.kept[:, None]
         bad_y = np.isnan(case.y[rows]) & self.kept & (case.entry == "regress")
         if case.missing == "drop_samples":
-            self.kept &= ~scattered.any(axis=1) & ~bad_y
-        elif bad_y.any() or (case.missing == "error" and scattered.any()):
+            self.kept &= ~scattered.any(axis=1)
+        if (bad_y & self.kept).any() or (case.missing == "error" and scattered.any()):
             case.refused = "a gap"
         elif case.missing == "drop_features":
             self.used &= ~scattered.any(axis=0)
@@ -409,10 +409,5 @@ def test_a_random_job_agrees_with_the_reference(seed, tmp_path):
         else:
             job()
     except (Exception, pytest.fail.Exception) as error:
-        if not (
-            case.may_refuse
-            and isinstance(error, streampca.StreamPCAError)
-            and "label" in f"{error}"
-        ):
-            what = " ".join(str(error).split())[:200]
-            raise AssertionError(f"seed={seed} {case}: {type(error).__name__}: {what}") from error
+        what = " ".join(str(error).split())[:200]
+        raise AssertionError(f"seed={seed} {case}: {type(error).__name__}: {what}") from error

@@ -30,6 +30,7 @@ SAME_AS_X = {
     "unmasked": lambda: np.ma.array(X),
     "frame": lambda: FRAME,
     "nullable": lambda: FRAME.astype("Float64"),
+    "text and dates": lambda: FRAME.assign(kind="x", day=pd.Timestamp("2020")),
     "repeated names": lambda: FRAME.set_axis(list("aabbcc"), axis=1),
     "xarray": lambda: GRID,
     "time last": lambda: GRID.transpose(..., "time"),
@@ -103,8 +104,8 @@ def test_every_kind_of_gap_is_missing(make):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (FRAME.assign(kind="x"), "'kind'.*select_dtypes"),
-        (FRAME.assign(day=pd.Timestamp("2020")), "'day'"),
+        (FRAME.assign(size=["n/a", *map(str, range(23))]), "'size'.*numbers as text.*'n/a'"),
+        (FRAME.assign(phase=1j), "'phase'.*complex"),
         (X.astype(complex), "complex"),
         (X.astype(object), r"astype\(float\)"),
         ([[1, 2], [3]], "differ in length"),
@@ -242,6 +243,7 @@ FACTOR = np.repeat([0.5, 3.0], 3)
         (GRID, FACTOR),
         (GRID, [[0.5], [3.0]]),
         (GRID, xr.DataArray([0.5, 3.0], {"lat": LAT})),
+        (GRID, xr.DataArray([3.0, 9.0, 0.5], {"lat": np.float32([50, 30, 10])})),
         (GRID, GRID[0].copy(data=FACTOR.reshape(2, 3)).T),
     ],
 )
@@ -264,7 +266,7 @@ def test_forms_of_feature_factor(data, factor):
         (X, {"feature_factor": np.ma.array(FACTOR, mask=MASK)}, "finite"),
         (GRID, {"feature_factor": [1, 2, 3]}, "as many axes"),
         (GRID, {"feature_factor": xr.DataArray([1, 2], dims="y")}, "axes"),
-        (GRID, {"feature_factor": xr.DataArray([1, 2], {"lat": LAT[::-1]})}, "'lat' coordinates"),
+        (GRID, {"feature_factor": xr.DataArray([1, 2], {"lat": [10, 51]})}, "lacks 1 .*'50.0'"),
     ],
 )
 def test_features_and_factors_that_do_not_fit(data, options, message):

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import DataError
 from ..io.arrays import Tally
-from ..io.cursor import Cursor
+from ..io.cursor import Cursor, values_of
 from ..io.parts import Limits
 from ..io.source import Source, Span
 from ..kernels import blocks
@@ -19,19 +19,31 @@ from ..kernels.workspace import Workspace
 from ..preprocessing import Steps
 
 
-def checked_weights(values: np.ndarray, block: Block) -> np.ndarray:
+def _dropped(block: Block, drops_samples: bool) -> np.ndarray:
+    """The rows that their gaps leave out, whatever their weights and targets are."""
+    gaps = [piece.gaps() for piece in block.dense_pieces()]
+    return np.concatenate([g.any(axis=1) if drops_samples else g.all(axis=1) for g in gaps])
+
+
+def _with_weights(block: Block, values: np.ndarray, drops_samples: bool) -> Block:
     if not 0 <= values.min(initial=0) <= values.max(initial=0) < np.inf:
-        row = int(np.argmin(np.isfinite(values) & (values >= 0)))
-        raise DataError(
-            f"sample_weight is {values[row]} for {block.place(row)}; it must be finite and "
-            "not negative"
-        )
-    return values
+        values[np.isnan(values) & _dropped(block, drops_samples)] = 0
+        if not (valid := np.isfinite(values) & (values >= 0)).all():
+            row = int(valid.argmin())
+            raise DataError(
+                f"sample_weight is {values[row]} for {block.place(row)}; it must be finite and "
+                "not negative"
+            )
+    return replace(block, weights=values)
 
 
-def _with_targets(block: Block, targets: np.ndarray) -> Block:
-    if not (finite := np.isfinite(targets).all(axis=1)).all():
-        where = block.place(int(finite.argmin()))
+def _with_targets(block: Block, targets: np.ndarray, drops_samples: bool) -> Block:
+    valid = np.isfinite(targets).all(axis=1)
+    if not blocks.all_finite(block.data):
+        valid |= _dropped(block, drops_samples)
+        targets[np.isinf(targets) | _dropped(block, False)[:, None]] = np.nan
+    if not valid.all():
+        where = block.place(int(valid.argmin()))
         raise DataError(f"y is not finite for {where}; leave it out with `samples`")
     if block.data.dtype == np.float32 and (targets.astype(np.float32) == targets).all():
         targets = targets.astype(np.float32)  # so that X is not widened too
@@ -46,6 +58,7 @@ class RowScan:
     steps: Steps = field(default_factory=Steps)
     weights: Source | None = None
     targets: Source | None = None
+    drops_samples: bool = False
 
     @property
     def sources(self) -> list[Source]:
@@ -60,15 +73,8 @@ class RowScan:
         return self.source.inputs(span)
 
     def all_weights(self) -> np.ndarray | None:
-        """The weight of each sample in use, in the order in which they are read."""
-        if self.weights is None:
-            return None
-        chosen = self.source.chosen
-        rows = Block(
-            None, self.source.name, range(self.source.stored_rows) if chosen is None else chosen
-        )
-        with closing(Cursor(self.weights, Limits(2**16, 2**16))) as cursor:
-            return checked_weights(cursor.beside(rows)[:, 0], rows)
+        """The weight of each sample in use, in the order in which they are read; unchecked."""
+        return None if self.weights is None else values_of(self.weights, self.source.chosen)[:, 0]
 
     def blocks(
         self, span: Span, limits: Limits, space: Workspace, tally: Tally, inputs: Sequence[Any] = ()
@@ -82,9 +88,10 @@ class RowScan:
             for block in stored:
                 block = self.steps(block, space)
                 if weights:
-                    values = checked_weights(weights.beside(block)[:, 0], block)
-                    block = replace(block, weights=values)
-                yield _with_targets(block, targets.beside(block)) if targets else block
+                    block = _with_weights(block, weights.beside(block)[:, 0], self.drops_samples)
+                if targets:
+                    block = _with_targets(block, targets.beside(block), self.drops_samples)
+                yield block
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +124,7 @@ class FeatureScan:
         source = self.rows.source
         if self.transposed:
             samples = None if source.chosen is None else np.asarray(source.chosen)
-            steps = Steps(self.rows.steps.preprocess, samples)
+            steps = Steps(self.rows.steps.preprocess, samples, logged=source.logged)
             for block in self.transposed.blocks(span, limits, space, tally, inputs):
                 yield from steps(replace(block, transposed=True), space).dense_pieces()
             return

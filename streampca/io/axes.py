@@ -41,8 +41,8 @@ def inferred(labels: Labels, by_convention: Axes | None, expected: Labels | None
     every, count = tuple(range(len(labels.dims))), len(expected.dims)
     as_fitted = tuple(axis for axis in every if numbered(axis) in expected.dims)
     last, first = every[-count:], every[:count]
-    # A matrix has its samples in rows if it can, and is transposed only if the fitted one was.
-    for axes in [last, as_fitted] if len(every) == 2 else [as_fitted, last, first]:
+    # A matrix is transposed only if the fitted one was.
+    for axes in [as_fitted, last] if len(every) == 2 else [as_fitted, last, first]:
         if labels.part(axes).shape == expected.shape:
             return _others(labels, axes)
     return None
@@ -74,3 +74,12 @@ def of_features(labels: Labels, sample_axes: Axes, expected: Labels | None) -> A
     if expected and set(expected.dims) == {labels.dims[axis] for axis in axes}:
         return tuple(map(labels.dims.index, expected.dims))
     return axes
+
+
+def beside(labels: Labels, samples: Labels) -> Axes:
+    """The sample axes of a side column: those that the data's samples have too, or else rows."""
+    shared = tuple(axis for axis, dim in enumerate(labels.dims) if dim in samples.dims)
+    if labels.has_named_axes and shared:
+        return shared
+    on_grid = labels.shape[: len(samples.shape)] == samples.shape
+    return tuple(range(len(samples.shape) if on_grid and samples.shape else len(labels.shape[:1])))

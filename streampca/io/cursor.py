@@ -1,5 +1,6 @@
 """Reading one source in step with another."""
 
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -43,3 +44,13 @@ class Cursor:
     def close(self) -> None:
         if self._blocks is not None:
             self._blocks.close()
+
+
+def values_of(source: Source, rows: range | np.ndarray | None = None) -> np.ndarray:
+    """Some rising rows of a side column in memory, or all of them in the order of an output."""
+    wanted = range(source.shape[0]) if rows is None else rows
+    if not len(wanted):
+        return np.empty((0, source.shape[1]))
+    with closing(Cursor(source, Limits(2**16, 2**16))) as cursor:
+        values = cursor.beside(Block(None, source.name, wanted))
+    return values if source.order is None else values[np.argsort(source.order)]

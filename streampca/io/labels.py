@@ -1,76 +1,20 @@
-"""Names of axes and their coordinates, and the packing that CF files put on values."""
+"""Names of axes and their coordinates."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..kernels.dense import row_slices
 from .arrays import Array, Session
+from .gaps import Encoding
 from .nodes import as_text
+from .times import in_common_unit, instants
 
-NETCDF_DEFAULT_FILL = 9.969209968386869e36
-
-
-@dataclass(frozen=True, eq=False)
-class Packing:
-    """CF's decoding: reinterpret as unsigned, mask on the stored values, then scale."""
-
-    stored: np.dtype
-    masked: np.ndarray
-    scale: float
-    offset: float
-
-    @classmethod
-    def of(cls, attr: Callable[[str], Any], dtype: np.dtype, netcdf: bool) -> "Packing | None":
-        if dtype.kind not in "iuf":
-            return None
-
-        def numbers(name: str) -> list[Any]:
-            values = np.ravel([] if attr(name) is None else attr(name))
-            return values.tolist() if values.dtype.kind in "iuf" else []
-
-        marks = numbers("_FillValue") + numbers("missing_value")
-        stored = dtype
-        if dtype.kind == "f":
-            if netcdf and dtype.itemsize >= 4 and not numbers("_FillValue"):
-                marks.append(NETCDF_DEFAULT_FILL)
-            with np.errstate(over="ignore"):
-                masked = np.array(marks, dtype)
-            masked = masked[~np.isnan(masked)]
-        else:
-            flag = "".join(as_text(np.ravel(attr("_Unsigned")))).lower()
-            kind = {"true": "u", "false": "i"}.get(flag, dtype.kind)
-            stored = np.dtype(f"{dtype.str[0]}{kind}{dtype.itemsize}")
-            # Writers give a mark as signed or as unsigned, so only its bits count.
-            size = 256**dtype.itemsize
-            bits = [int(m) % size for m in marks if -size // 2 <= m < size and m == int(m)]
-            masked = np.array(bits, np.uint64).astype(stored)
-        scale, offset = [*numbers("scale_factor"), 1.0][0], [*numbers("add_offset"), 0.0][0]
-        packing = cls(stored, np.unique(masked), float(scale), float(offset))
-        return packing if len(masked) or packing.scales or stored != dtype else None
-
-    @property
-    def scales(self) -> bool:
-        return self.scale != 1 or self.offset != 0
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.stored if self.stored.kind == "f" and not self.scales else np.dtype(float)
-
-    def decode(self, values: np.ndarray) -> np.ndarray:
-        values = values.view(self.stored) if self.stored.kind != "f" else values
-        gaps = [hits for mark in self.masked if (hits := values == mark).any()]
-        if not gaps and not self.scales:
-            return values
-        values = values.astype(self.dtype.newbyteorder("="))
-        if self.scales:
-            values *= self.scale
-            values += self.offset
-        for hits in gaps:
-            np.copyto(values, np.nan, where=hits)
-        return values
+FLATTENED = "sample"  # the one axis that several become
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,8 +27,25 @@ class Coordinate:
     attrs: dict[str, str] = field(default_factory=dict)
     member: str | None = None  # the field of a compound array
     categories: Array | None = None  # what `values` index
-    packing: Packing | None = None
+    encoding: Encoding | None = None
     unknown: Array | None = None  # where a nullable flag has no value
+    is_level: bool = False  # of a MultiIndex
+
+    @property
+    def is_time(self) -> bool:
+        return (
+            self.attrs.get("axis") == "T"
+            or self.attrs.get("standard_name") == "time"
+            or " since " in self.attrs.get("units", "")
+            or self.values.dtype.kind == "M"
+        )
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """The values in the form that is compared: numbers, instants or text."""
+        values = self.load()
+        times = instants(values, self.attrs)
+        return as_text(values) if values.dtype == object else values if times is None else times
 
     def load(self) -> np.ndarray:
         if self.member:
@@ -95,8 +56,8 @@ class Coordinate:
             values = np.asarray(self.values)
         if self.categories:
             values = self.categories.read_all()[values]
-        if self.packing:
-            values = self.packing.decode(values)
+        if self.encoding:
+            values = self.encoding.decode(values)
         if self.unknown:
             values = values & ~self.unknown.read_all()
         if values.ndim > len(self.dims):  # NetCDF spells text along a further axis
@@ -110,7 +71,7 @@ class Coordinate:
         dims = tuple(dim for dim in order if dim in self.dims)
         values = self.load().transpose([self.dims.index(dim) for dim in dims])
         values = as_text(values) if values.dtype == object else values
-        return Coordinate(self.name, dims, values, self.attrs)
+        return Coordinate(self.name, dims, values, self.attrs, is_level=self.is_level)
 
 
 def _read_member(table: Array, member: str) -> np.ndarray:
@@ -135,6 +96,15 @@ class Labels:
     dims: tuple[str, ...]
     coords: tuple[Coordinate, ...] = ()
     flags: tuple[Coordinate, ...] = ()  # boolean columns that `samples` or `features` may name
+    quantity: Mapping[str, str] = field(default_factory=dict)  # its variable, units and level
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.dims, self.shape, strict=True))
 
     def part(self, axes: Sequence[int]) -> "Labels":
         dims = tuple(self.dims[axis] for axis in axes)
@@ -142,7 +112,7 @@ class Labels:
             tuple(c for c in some if c.dims and set(c.dims) <= set(dims))
             for some in (self.coords, self.flags)
         )
-        return Labels(tuple(self.shape[axis] for axis in axes), dims, coords, flags)
+        return Labels(tuple(self.shape[axis] for axis in axes), dims, coords, flags, self.quantity)
 
     def scalars(self) -> "Labels":
         """What labels the array as a whole, such as the time of a single field."""
@@ -154,6 +124,31 @@ class Labels:
 
     def coordinate(self, name: str) -> Coordinate | None:
         return next((c for c in self.coords if c.name == name), None)
+
+    def index(self, dim: str) -> list[Coordinate]:
+        """What labels an axis: its own coordinate, the levels of a MultiIndex, or nothing."""
+        along = [c for c in self.coords if c.dims == (dim,)]
+        return [c for c in along if c.name == dim] or [c for c in along if c.is_level]
+
+    def spread(self, values: np.ndarray, coordinate: Coordinate) -> np.ndarray:
+        """Values that lie on a coordinate's axes, shaped to broadcast over all the axes."""
+        own = coordinate.dims
+        values = values.transpose([own.index(dim) for dim in self.dims if dim in own])
+        return values[tuple(slice(None) if dim in own else None for dim in self.dims)]
+
+    def at(self, positions: np.ndarray | None) -> "Labels":
+        """The labels of the cells at some flat positions, or of all, along one axis."""
+        if positions is None and len(self.dims) == 1:
+            return self
+        dim = self.dims[0] if len(self.dims) == 1 else FLATTENED
+        coords = []
+        for each in self.coords:
+            values = np.broadcast_to(self.spread(each.load(), each), self.shape).ravel()
+            values = values if positions is None else values[positions]
+            is_level = each.is_level or (len(self.dims) > 1 and each.name in self.dims)
+            coords.append(Coordinate(each.name, (dim,), values, each.attrs, is_level=is_level))
+        size = self.size if positions is None else len(positions)
+        return Labels((size,), (dim if self.has_named_axes else numbered(0),), tuple(coords))
 
     @property
     def has_named_axes(self) -> bool:
@@ -176,14 +171,41 @@ class Labels:
         renamed = dict(zip(self.dims, other.dims, strict=True))
         for mine in self.coords:
             theirs = other.coordinate(renamed.get(mine.name, mine.name))
-            if theirs and (at := first_difference(mine.values, theirs.values)) is not None:
-                a, b = (str(c.values.flat[at]) for c in (mine, theirs))
+            if theirs and (at := first_difference(*comparable(mine, theirs))) is not None:
+                a, b = (str(c.keys.flat[at]) for c in (mine, theirs))
                 return f"{a!r} and {b!r} at position {at} of {mine.name!r}"
         return None
 
+    def other_quantity(self, other: "Labels") -> str | None:
+        """How what the two measure is known to differ, if it does."""
+        for key, mine in self.quantity.items():
+            if mine != (theirs := other.quantity.get(key, mine)):
+                return f"{key}: {mine!r} and {theirs!r}"
+        return None
 
-def _family(values: np.ndarray) -> str:
-    return "number" if values.dtype.kind in "biuf" else values.dtype.kind
+
+def concatenated(parts: Sequence[Labels]) -> Labels:
+    """Along one axis, with those labels that all the parts have in one kind."""
+    flat = [part.at(None) for part in parts]
+    coords = []
+    for first in flat[0].coords:
+        keys = [each.keys for part in flat if (each := part.coordinate(first.name))]
+        if len(keys) == len(flat) and not any(unlike(keys[0], each) for each in keys):
+            joint = np.concatenate(keys)
+            coords.append(Coordinate(first.name, first.dims, joint, is_level=first.is_level))
+    return Labels((sum(part.size for part in parts),), flat[0].dims, tuple(coords))
+
+
+def comparable(a: Coordinate, b: Coordinate) -> tuple[np.ndarray, np.ndarray]:
+    """The keys of two coordinates, with times in one unit."""
+    if a.keys.dtype.kind == b.keys.dtype.kind == "M":
+        return in_common_unit(a.keys, b.keys)
+    return a.keys, b.keys
+
+
+def unlike(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether labels are of different kinds, such as text and numbers."""
+    return a.dtype.kind != b.dtype.kind and not {a.dtype.kind, b.dtype.kind} <= set("biuf")
 
 
 def _fits_float32(values: np.ndarray) -> bool:
@@ -191,14 +213,20 @@ def _fits_float32(values: np.ndarray) -> bool:
         return np.array_equal(values.astype(np.float32), values, equal_nan=True)
 
 
+def same_labels(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Where labels of one kind are equal, but for rounding."""
+    if "f" not in (a.dtype.kind, b.dtype.kind):
+        return (a == b) | ((a != a) & (b != b))
+    # One grid is often stored in both precisions, or has been through float32.
+    single = _fits_float32(a) != _fits_float32(b) or a.dtype == "f4"
+    whole = (np.trunc(a) == a) & (np.trunc(b) == b)  # ids, which are never rounded
+    close = np.isclose(a, b, rtol=3e-7 if single else 1e-12, atol=1e-10, equal_nan=True)
+    return np.where(whole, a == b, close)
+
+
 def first_difference(a: np.ndarray, b: np.ndarray) -> int | None:
     """Where two coordinates differ by more than rounding. Unlike kinds of label do not compare."""
-    if a.shape != b.shape or _family(a) != _family(b):
+    if a.shape != b.shape or unlike(a, b):
         return None
-    if "f" in (a.dtype.kind, b.dtype.kind):
-        # One grid is often stored in both precisions, or has been through float32.
-        rounding = 3e-7 if _fits_float32(a) != _fits_float32(b) or a.dtype == "f4" else 1e-12
-        same = np.isclose(a, b, rtol=rounding, atol=1e-10, equal_nan=True)
-    else:
-        same = (a == b) | ((a != a) & (b != b))
+    same = same_labels(a, b)
     return None if same.all() else int(np.argmin(same))

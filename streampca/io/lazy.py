@@ -15,9 +15,8 @@ from ..kernels.blocks import Block, Matrix, as_matrix
 from ..kernels.dense import row_slices
 from ..kernels.workspace import Workspace
 from .arrays import Tally
-from .labels import Packing
+from .gaps import Encoding, unmasked, with_room_for_gaps
 from .locations import LocalLocation
-from .memory import plain_array
 from .parts import Limits
 from .source import Source, Span
 
@@ -28,7 +27,7 @@ class LazySource(Source):
 
     array: Any = None
     sample_ndim: int = 1
-    packing: Packing | None = None
+    encoding: Encoding | None = None
     # What tasks need to know of the array, which does not travel with them:
     starts: np.ndarray | None = field(init=False)  # each unit's first row and the end, if known
     units: int = field(init=False)
@@ -47,7 +46,10 @@ class LazySource(Source):
 
     def __getstate__(self) -> dict[str, Any]:
         """Tasks get their chunks as arguments, and must not carry the whole graph as well."""
-        return {each.name: getattr(self, each.name) for each in fields(self)} | {"array": None}
+        return {each.name: getattr(self, each.name) for each in fields(self)} | {
+            "array": None,
+            "sample_labels": (),
+        }
 
     @property
     def name(self) -> str:
@@ -55,7 +57,12 @@ class LazySource(Source):
 
     @cached_property
     def dtype(self) -> np.dtype:
-        return self.packing.dtype if self.packing else self.meta.dtype
+        """A chunk may be masked or hold NaN, whatever dtype the array declares."""
+        return self.encoding.dtype if self.encoding else with_room_for_gaps(self.meta.dtype)
+
+    @property
+    def encodings(self) -> list[Encoding]:
+        return [self.encoding] if self.encoding else []
 
     @cached_property
     def band_rows(self) -> int:
@@ -117,6 +124,7 @@ class LazySource(Source):
 
     def fingerprint(self) -> Iterator[Any]:
         yield self.array.name, self.sample_ndim, self.chosen
+        yield from (encoding.marks for encoding in self.encodings if encoding.given)
         # An array's name tells where it is read from, but not what is stored there now.
         for file in map(LocalLocation, self.files):
             if file.exists():
@@ -153,7 +161,7 @@ class LazySource(Source):
     def _matrix(self, chunk: Any, rows: int | None = None) -> Matrix:
         """A chunk as samples × features. Dask does not check that it is what was declared."""
         sparse = hasattr(chunk, "tocsr")
-        values = chunk if sparse else plain_array(chunk)
+        values = chunk if sparse else unmasked(chunk)
         axes = self.sample_ndim
         shape = math.prod(values.shape[:axes]), math.prod(values.shape[axes:])
         if shape[1] != self.shape[1] or rows not in (None, shape[0]):
@@ -164,9 +172,8 @@ class LazySource(Source):
         if values.dtype.kind not in "biuf":
             raise DataError(f"{self.name} made a chunk of {values.dtype}; PCA needs real numbers")
         values = values if values.shape == shape else values.reshape(shape)
-        if sparse:
-            return as_matrix(values, self.name)
-        return self.packing.decode(values) if self.packing else values
+        values = as_matrix(values, self.name) if sparse else values
+        return self.encoding.decode(values) if self.encoding else values
 
     def blocks(
         self, span: Span, limits: Limits, space: Workspace, tally: Tally, inputs: Sequence[Any] = ()

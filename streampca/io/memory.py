@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import Array, Box, Session, extent
+from .gaps import unmasked, with_room_for_gaps
 
 
 class MemoryArray(Array):
@@ -19,6 +20,8 @@ class MemoryArray(Array):
     def __init__(self, values: Any, name: str, dtype: Any = None) -> None:
         self.values, self.name, self.shape = values, name, tuple(values.shape)
         self.dtype = np.dtype(dtype or values.dtype)
+        if isinstance(values, np.ndarray) and np.any(getattr(values, "mask", False)):
+            self.dtype = with_room_for_gaps(self.dtype)
 
     def _slice(self, box: Box) -> Any:
         return self.values[box]
@@ -26,7 +29,7 @@ class MemoryArray(Array):
     def read(self, box: Box, session: Session) -> np.ndarray:
         values = self._slice(box)
         session.tally.values += math.prod(extent(box))
-        return plain_array(values)
+        return unmasked(values)
 
     def read_bytes(self, size: Sequence[int], threads: int) -> int:
         return 0 if type(self.values) is np.ndarray else 16 * math.prod(size)
@@ -37,9 +40,3 @@ class MemoryArray(Array):
         for first in range(0, self.shape[0], step):
             box = (slice(first, min(first + step, self.shape[0])), *self.everything[1:])
             yield zlib.crc32(np.ascontiguousarray(self.read(box, Session())).data)
-
-
-def plain_array(values: Any) -> np.ndarray:
-    if hasattr(values, "filled") and hasattr(values, "mask") and np.any(values.mask):
-        return values.astype(values.dtype if values.dtype.kind == "f" else float).filled(np.nan)
-    return np.asarray(values)

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -12,23 +13,20 @@ import numpy as np
 from ..errors import DataError, UnsupportedDataError, listing
 from .arrays import Array, Box
 from .conventions import find_table
-from .conventions.cells import DIMS
-from .conventions.cf import helper_names, is_bounds, time_axes
-from .conventions.tables import DatasetNotFoundError, Table, is_sparse_group
+from .conventions.cells import DIMS, may_be_logged
+from .conventions.cf import helper_names, is_bounds, quantity, time_axes
+from .conventions.tables import DatasetNotFoundError, is_sparse_group
 from .flat import behind_memmap
 from .foreign import files_behind, is_a
-from .labels import Coordinate, Packing
+from .foreign_labels import coordinates_of
+from .frames import frame_table
+from .gaps import Encoding
+from .labels import Coordinate
 from .locations import LocalLocation, Location
 from .memory import MemoryArray
 from .sparse_parts import SparsePart
+from .table import Table
 from .zarr_store import StoreLocation, ZarrNode
-
-
-class _Frame(MemoryArray):
-    def _slice(self, box: Box) -> Any:
-        rows = self.values.iloc[box]
-        plain = all(isinstance(dtype, np.dtype) for dtype in set(rows.dtypes))
-        return rows.to_numpy(self.dtype) if plain else rows.to_numpy(self.dtype, na_value=np.nan)
 
 
 class _Tensor(MemoryArray):
@@ -75,52 +73,6 @@ def _sparse(matrix: Any, name: str) -> SparsePart:
     return SparsePart(name, matrix.shape, matrix.format == "csr", *arrays)
 
 
-def _frame_dtype(frame: Any, name: str) -> np.dtype:
-    dtypes = set(frame.dtypes)
-    if any(dtype.kind not in "biuf" for dtype in dtypes):
-        others = (f"{c!r} ({d})" for c, d in frame.dtypes.items() if d.kind not in "biuf")
-        raise UnsupportedDataError(
-            f"{name} has columns that are not real numbers: {listing(others)}; "
-            "use .select_dtypes('number')"
-        )
-
-    def plain(dtype: Any) -> Any:
-        """A nullable column needs room for NaN."""
-        if isinstance(dtype, np.dtype):
-            return dtype
-        return getattr(dtype, "numpy_dtype", float) if dtype.kind == "f" else float
-
-    return np.result_type(*map(plain, dtypes)) if dtypes else np.dtype(float)
-
-
-def _columns(frame: Any, dim: str = "column") -> list[Coordinate]:
-    """Only text names features, as in scikit-learn."""
-    named = all(isinstance(column, str) for column in frame.columns)
-    return [Coordinate(dim, (dim,), np.array(frame.columns, object))] if named else []
-
-
-def _dataframe(frame: Any, name: str) -> Table:
-    values = _Frame(frame, name, _frame_dtype(frame, name))
-    rows = Coordinate("index", ("index",), frame.index)
-    return Table(values, ("index", "column"), (0,), [rows, *_columns(frame)])
-
-
-def _to_numpy(frame: Any, dtype: np.dtype) -> np.ndarray:
-    return _Frame(frame, "", dtype)._slice((slice(None),))
-
-
-def _dask_frame(frame: Any, name: str) -> Table:
-    import dask.array as da
-    from dask import delayed
-
-    dtype, width = _frame_dtype(frame, name), len(frame.columns)
-    blocks = [
-        da.from_delayed(delayed(_to_numpy, pure=True)(part, dtype), (np.nan, width), dtype)
-        for part in frame.to_delayed()
-    ]
-    return Table(da.concatenate(blocks), ("index", "column"), (0,), _columns(frame))
-
-
 def _named(keys: Sequence[str], get: Callable[[str], Any], dataset: str | None, name: str) -> str:
     """`dataset` if it is among the keys, or else the only key."""
     if dataset in keys or (dataset is None and len(keys) == 1):
@@ -131,29 +83,44 @@ def _named(keys: Sequence[str], get: Callable[[str], Any], dataset: str | None, 
     raise DatasetNotFoundError(f"{name} has no dataset {dataset!r}; it has {shapes}")
 
 
-def coordinates_of(array: Any) -> list[Coordinate]:
-    """A DataArray's coordinates. A stacked axis is described by its levels."""
-    coords = []
-    for key, coordinate in array.coords.items():
-        variable, index = coordinate.variable, array.indexes.get(key)
-        if is_a(index, "pandas", "MultiIndex") and key not in index.names:
-            continue
-        if is_a(index, "xarray", "CFTimeIndex"):  # as numbers, which a model file can hold
-            variable = sys.modules["xarray"].coders.CFDatetimeCoder().encode(variable)
-        attrs = {k: value for k, value in variable.attrs.items() if isinstance(value, str)}
-        coords.append(Coordinate(str(key), tuple(map(str, variable.dims)), variable, attrs))
-    return coords
+def _encoding(array: Any, name: str) -> Encoding | None:
+    """What xarray has left to decode. Arithmetic keeps the attributes, but not the `encoding`."""
+    attrs, done = dict(array.attrs), array.encoding
+    as_read, netcdf = "dtype" in done, "source" in done and "chunks" not in done
+    if not as_read and array.dtype.kind == "f":
+        attrs = {key: value for key, value in attrs.items() if not key.startswith("valid_")}
+        if (left := Encoding.of(attrs.get, array.dtype, False)) and left.scales:
+            raise DataError(
+                f"{name} holds floats but has the attribute scale_factor or add_offset, so it is "
+                "unclear whether they have been applied. Use .drop_attrs(deep=False) if they have, "
+                "and xarray.decode_cf if not"
+            )
+    if not as_read or not {
+        "_FillValue",
+        "missing_value",
+        "scale_factor",
+        "add_offset",
+        "_Unsigned",
+    } & set(done):
+        return Encoding.of(attrs.get, array.dtype, netcdf)
+    # It applies neither valid ranges nor NetCDF's default fill.
+    stored = Encoding.of((attrs | done).get, np.dtype(done["dtype"]), netcdf)
+    if stored and "_FillValue" in done:
+        stored = replace(stored, marks=())
+    return stored.after_scaling(array.dtype) if stored and stored.masks else None
 
 
 def _data_array(array: Any, name: str) -> Table:
     dims, coords = tuple(map(str, array.dims)), coordinates_of(array)
-    # A variable that is still on disk is sliced first and loaded after.
-    values = array.data if array.chunks else MemoryArray(array.variable, name)
-    # xarray leaves NetCDF's default fill unmasked.
-    unmasked = "source" in array.encoding and "_FillValue" not in array.encoding
-    packing = Packing.of(array.attrs.get, array.dtype, netcdf=unmasked)
     return Table(
-        values, dims, time_axes(dims, coords), coords, packing=packing, files=files_behind(array)
+        # A variable that is still on disk is sliced first and loaded after.
+        array.data if array.chunks else MemoryArray(array.variable, name),
+        dims,
+        time_axes(dims, coords),
+        coords,
+        encoding=_encoding(array, name),
+        files=files_behind(array),
+        quantity=quantity(array.name, array.attrs.get("units"), coords),
     )
 
 
@@ -186,7 +153,6 @@ def _anndata(adata: Any, dataset: str | None, name: str) -> Table:
     if not dataset.startswith("obsm/"):
         frames["var"] = adata.raw.var if dataset == "raw/X" else adata.var
     coords = [Coordinate(dim, (dim,), frame.index) for dim, frame in frames.items()]
-    coords += _columns(values, "var") if is_a(values, "pandas", "DataFrame") else []
     flags = [
         Coordinate(str(column), (dim,), np.asarray(frame[column].fillna(False), bool))
         for dim, frame in frames.items()
@@ -196,7 +162,12 @@ def _anndata(adata: Any, dataset: str | None, name: str) -> Table:
     inner = table_of(values, None, name)
     if inner is None or len(inner.values.shape) != 2:
         raise UnsupportedDataError(f"{dataset!r} of {name} is not a matrix")
-    return Table(inner.values, DIMS, (0,), coords, flags, files=inner.files)
+    if is_a(values, "pandas", "DataFrame"):
+        coords += [
+            replace(c, name="var", dims=("var",)) for c in inner.coords if c.name == "column"
+        ]
+    logged = "log1p" in adata.uns and may_be_logged(dataset)
+    return Table(inner.values, DIMS, (0,), coords, flags, files=inner.files, logged=logged)
 
 
 def _hdf5(item: Any, dataset: str | None) -> Table:
@@ -255,23 +226,22 @@ def _single_table(data: Any, name: str) -> Table | None:
         return Table(values, files=files_behind(data))
     if hasattr(data, "tocsr"):
         return Table(_sparse(data, name))
-    if is_a(data, "pandas", "DataFrame"):
-        return _dataframe(data, name)
+    if table := frame_table(data, name):
+        return table
     if is_a(data, "xarray", "DataArray"):
         return _data_array(data, name)
     if is_a(data, "torch", "Tensor"):
         return _tensor(data, name)
     if is_a(data, "dask.array", "Array"):
         return Table(data, files=files_behind(data))
-    if is_a(data, "dask.dataframe", "DataFrame"):
-        return _dask_frame(data, name)
-    if is_a(data, "dask.dataframe", "Series"):
-        return Table(data.to_dask_array())
     if is_a(data, "anndata.abc", "CSRDataset", "CSCDataset"):
         return table_of(data.group, None, name)
     if is_a(data, "netCDF4", "Variable"):
         dims = data.dimensions
-        return Table(_NetcdfVariable(data, name, float), dims, time_axes(dims, ()))
+        measured = quantity(data.name, getattr(data, "units", None), ())
+        return Table(
+            _NetcdfVariable(data, name, float), dims, time_axes(dims, ()), quantity=measured
+        )
     if is_a(data, "anndata", "Raw"):
         raise UnsupportedDataError("give the AnnData itself, with dataset='raw/X'")
     if is_a(data, "xarray", "DataTree"):

@@ -3,9 +3,10 @@
 import io
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,21 @@ from ..errors import DataError, OptionError, UnsupportedDataError
 from ..options import ReadOptions
 from . import axes
 from .arrays import Array
+from .batches import Batches
 from .conventions import find_table
-from .conventions.cf import is_time
-from .conventions.tables import Table
+from .decoded import DecodedPart
 from .files import enclosing_store, locate, open_tree
 from .foreign import is_a
+from .gaps import Encoding
 from .labels import Labels, numbered
-from .lazy import LazySource, counted
+from .lazy import LazySource
 from .locations import Location
 from .objects import table_of
 from .parts import DensePart, Part
-from .source import Source, stack
+from .source import Source
 from .sparse_parts import SparsePart
+from .stacking import stack
+from .table import Table
 from .twins import Pattern
 
 # The dtypes that need no decoding, and the relative spacing of their values.
@@ -41,6 +45,7 @@ class Request:
     expected: Labels | None = None
     column_allowed: bool = False
     stacked: bool = False
+    beside: Labels | None = None  # the samples that this is a side column of
 
 
 def is_plain(data: Any, expected: Labels | None = None) -> bool:
@@ -66,9 +71,11 @@ def _check_real(dtype: np.dtype, name: str) -> None:
 def _sample_axes(table: Table, labels: Labels, request: Request, name: str) -> axes.Axes:
     if request.options.sample_axes is not None:
         return axes.given(request.options.sample_axes, labels, name)
+    if request.beside is not None:
+        return axes.beside(labels, request.beside)
     if (inferred := axes.inferred(labels, table.sample_axes, request.expected)) is not None:
         return inferred
-    if request.stacked and any(map(is_time, labels.scalars().coords)):
+    if request.stacked and any(coordinate.is_time for coordinate in labels.scalars().coords):
         raise DataError(
             f"{name} is a field {labels.dims} at a single time. Pass sample_axes=() if each such "
             "field is one sample, or sample_axes=0 to stack their rows"
@@ -81,33 +88,49 @@ def _source(table: Table, request: Request) -> Source:
     name = values.name if isinstance(values, Array | Part) else "the Dask array"
     _check_real(values.dtype, name)
     shape = tuple(values.shape)
+    shape = shape if table.columns is None else (shape[0], len(table.columns))
     dims = table.dims or tuple(map(numbered, range(len(shape))))
-    labels = Labels(shape, dims, tuple(table.coords), tuple(table.flags))
+    labels = Labels(shape, dims, tuple(table.coords), tuple(table.flags), table.quantity)
     rows = _sample_axes(table, labels, request, name)
     columns = axes.of_features(labels, rows, request.expected)
     samples = [labels.part(rows) if rows else labels.scalars()]
     features = labels.part(columns)
     if 0 in features.shape:
         raise DataError(f"{name} has shape {shape}, which leaves no features")
+    options, encoding = request.options, table.encoding
+    if options.missing_values is not None:
+        encoding = Encoding.with_marks(encoding, values.dtype, options.missing_values)
+    described: dict[str, Any] = {
+        "epsilon": table.epsilon,
+        "files": table.files,
+        "logged": table.logged,
+    }
+    part: Part
     if isinstance(values, SparsePart):
-        if len(rows) != 1:
+        if len(rows) != 1 or (rows[0] and table.columns is not None):
             raise OptionError(f"{name} is sparse, so sample_axes must be 0 or 1")
-        return Source([values.transposed() if rows[0] else values], samples, features)
-    if isinstance(values, Array):
-        guarded = rows if request.options.unwritten == "error" else None
-        part = DensePart(values, rows, columns, table.packing, guarded)
-        return Source([part], samples, features, epsilon=table.epsilon, files=table.files)
-    if rows + columns != tuple(range(len(dims))):
-        values = values.transpose(rows + columns)
-    return LazySource(
-        (),
-        samples,
-        features,
-        array=values if rows else values[None],
-        sample_ndim=len(rows) or 1,
-        packing=table.packing,
-        files=table.files,
-    )
+        part = values.transposed() if rows[0] else values
+    elif isinstance(values, Array):
+        part = DensePart(values, rows, columns, rows if options.unwritten == "error" else None)
+    else:
+        if options.unwritten == "skip":
+            raise OptionError('unwritten="skip" needs the path: a Dask array hides absent chunks')
+        if rows + columns != tuple(range(len(dims))):
+            values = values.transpose(rows + columns)
+        lazy = {"array": values if rows else values[None], "sample_ndim": len(rows) or 1}
+        return _checked(LazySource((), samples, features, encoding=encoding, **lazy, **described))
+    if encoding or table.columns is not None:
+        part = DecodedPart(part, encoding, table.columns)
+    return _checked(Source([part], samples, features, **described))
+
+
+def _checked(source: Source) -> Source:
+    if source.sparse and any(0 in encoding.marks for encoding in source.encodings):
+        raise OptionError(
+            f"missing_values has 0, but {source.name} is sparse, and the entries that it leaves "
+            "out are values of 0; make it dense if they are gaps"
+        )
+    return source
 
 
 def _is_rows(data: Sequence[Any]) -> bool:
@@ -148,10 +171,8 @@ def _files(locations: Sequence[Location], request: Request) -> list[Source]:
 
 def _sources(data: Any, request: Request, name: str) -> list[Source] | None:
     if isinstance(data, Source):
-        if request.options.dataset is not None or request.options.sample_axes is not None:
-            raise OptionError(
-                "the source is already open; pass dataset and sample_axes to streampca.open"
-            )
+        if given := request.options.of_opening():
+            raise OptionError(f"the source is already open; pass {given[0]} to streampca.open")
         return [data]
     if isinstance(data, str | os.PathLike):
         return _files(locate(data, request.options.storage_options), request)
@@ -169,16 +190,6 @@ def _sources(data: Any, request: Request, name: str) -> list[Source] | None:
         data = _from_rows(data, name)
     table = table_of(data, request.options.dataset, name)
     return [_source(table, request)] if table else None
-
-
-def _stack(sources: list[Source]) -> Source:
-    lazy = [source for source in sources if isinstance(source, LazySource)]
-    if len(sources) > 1 and lazy:
-        raise UnsupportedDataError(
-            "a list cannot stack Dask arrays; join them with dask.array.concatenate, "
-            "or pass iter(list)"
-        )
-    return stack(sources)
 
 
 def _without_unwritten(source: Source, chosen: Source) -> Source:
@@ -206,9 +217,9 @@ def open_source(
 
 def open_data(
     data: Any, request: Request, name: str = "the array", whole: bool = False
-) -> "Source | Batches":
+) -> Source | Batches:
     if isinstance(data, Batches):
-        return data
+        return data.reopened(partial(_open_batch, request), request.options)
     sources = _sources(data, request, name)
     if sources is None:
         if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes | set | io.IOBase):
@@ -216,8 +227,10 @@ def open_data(
                 f"a {type(data).__name__} is not data; give a path, an array, a sparse matrix "
                 "or an iterable of batches"
             )
-        return Batches(data, request)
-    source = _stack(sources)
+        return Batches.of(data, partial(_open_batch, request), request.options)
+    source = stack(sources, request.options.join == "override")
+    if request.options.join == "override" and request.expected:
+        source = replace(source, features=replace(source.features, quantity={}))
     if whole:
         return source
     samples = request.options.samples
@@ -225,84 +238,18 @@ def open_data(
     return _without_unwritten(source, chosen) if request.options.unwritten == "skip" else chosen
 
 
-class Batches:
-    """An iterable of batches, opened one at a time and read once."""
-
-    def __init__(self, batches: Iterable[Any], request: Request) -> None:
-        self._batches, self.request = iter(batches), request
-        self._head: Source | None = None
-        self._read = False
-
-    def _open(self, batch: Any, number: int) -> Source:
-        if isinstance(batch, list | tuple) and batch and getattr(batch[0], "ndim", 0) > 1:
-            if len(batch) > 1:
-                raise DataError(
-                    f"batch {number} is a {type(batch).__name__} of {len(batch)} arrays, such as "
-                    "data and labels; pass the data alone, as in (x for x, _ in loader)"
-                )
-            batch = batch[0]  # as a PyTorch loader over one tensor yields it
-        options = replace(self.request.options, samples=None)
-        return open_source(batch, replace(self.request, options=options), f"batch {number}")
-
-    @property
-    def head(self) -> Source:
-        """The first batch."""
-        if self._head is None:
-            for batch in self._batches:
-                self._head = self._open(batch, 0)
-                return self._head
-            raise DataError("the iterable has no batches; an iterator can be read only once")
-        return self._head
-
-    @property
-    def shape(self) -> tuple[None, int]:
-        return None, self.head.shape[1]
-
-    @property
-    def feature_shape(self) -> tuple[int, ...]:
-        return self.head.feature_shape
-
-    @property
-    def feature_names(self) -> np.ndarray | None:
-        return self.head.feature_names
-
-    def _all(self) -> Iterator[Source]:
-        if self._read:
+def _open_batch(
+    request: Request, batch: Any, number: int, options: ReadOptions, first: Labels | None
+) -> Source:
+    if isinstance(batch, list | tuple) and batch and getattr(batch[0], "ndim", 0) > 1:
+        if len(batch) > 1:
             raise DataError(
-                "these batches have been read already; an iterator can be read only once"
+                f"batch {number} is a {type(batch).__name__} of {len(batch)} arrays, such as "
+                "data and labels; pass the data alone, as in (x for x, _ in loader)"
             )
-        self._read = True
-        yield self.head
-        yield from (self._open(batch, number) for number, batch in enumerate(self._batches, 1))
-
-    def __iter__(self) -> Iterator[Source]:
-        """Each batch, with `samples` counted along the whole stream."""
-        samples, seen = self.request.options.samples, 0
-        for source in self._all():
-            if samples is None or isinstance(samples, str):
-                yield source if samples is None else source.select(samples)
-                continue
-            source = counted(source)
-            yield source.select(_within(samples, seen, source.shape[0]))
-            seen += source.shape[0]
-        if samples is not None and not isinstance(samples, str | slice):
-            values = np.asarray(samples)
-            if len(values) != seen if values.dtype == bool else values.max(initial=-1) >= seen:
-                raise OptionError(f"samples does not fit the {seen} rows that the batches had")
-
-
-def _within(samples: Any, start: int, count: int) -> Any:
-    """The part of a selection that falls on `count` rows of a stream."""
-    is_slice = isinstance(samples, slice)
-    if is_slice and min(samples.start or 0, samples.stop or 0, samples.step or 0) >= 0:
-        rows = range(start + count)[samples]
-        rows = rows[len(range(start)[samples]) :]
-        return slice(rows.start - start, rows.stop - start, rows.step) if rows else slice(0, 0)
-    values = np.asarray(samples)
-    if values.dtype == bool:
-        return values[start : start + count]
-    if values.dtype.kind not in "iu" or (values < 0).any() or (np.diff(values) < 0).any():
-        raise OptionError(
-            "on an iterable, samples must be a mask, or count forwards from the start"
-        )
-    return values[values.searchsorted(start) : values.searchsorted(start + count)] - start
+        batch = batch[0]  # as a PyTorch loader over one tensor yields it
+    return open_source(
+        batch,
+        replace(request, options=options, expected=request.expected or first),
+        f"batch {number}",
+    )

@@ -17,7 +17,7 @@ from ..kernels.blocks import Matrix
 from ..kernels.dense import row_slices
 from ..sizes import ceil_div, format_size
 from .arrays import Array, Box, Session, Ticks, cut, extent, largest_step
-from .labels import Packing
+from .gaps import Encoding
 
 Wanted = Callable[[int, int], bool]  # whether any row in a range is in use
 Rows = range | np.ndarray  # rising
@@ -69,6 +69,7 @@ class Part(ABC):
     shape: tuple[int, int]
     dtype: np.dtype
     sparse = False
+    encoding: Encoding | None = None
 
     @property
     @abstractmethod
@@ -153,15 +154,13 @@ class DensePart(Part):
     array: Array
     row_axes: tuple[int, ...]
     column_axes: tuple[int, ...]
-    packing: Packing | None = None
     guarded_axes: tuple[int, ...] | None = None
     chosen_columns: Rows | None = None
 
     def __post_init__(self) -> None:
         size = self.array.shape.__getitem__
         shape = math.prod(map(size, self.row_axes)), math.prod(map(size, self.column_axes))
-        dtype = self.packing.dtype if self.packing else self.array.dtype
-        vars(self).update(name=self.array.name, shape=shape, dtype=dtype)
+        vars(self).update(name=self.array.name, shape=shape, dtype=self.array.dtype)
 
     @property
     def arrays(self) -> Sequence[Array]:
@@ -202,8 +201,7 @@ class DensePart(Part):
                     self._refuse_unwritten(box, self.guarded_axes, session, wanted)
                 band = values.transpose(self.row_axes + self.column_axes).reshape(-1, self.shape[1])
                 for piece in row_slices(len(band), limits.block_rows):
-                    block = self.packing.decode(band[piece]) if self.packing else band[piece]
-                    yield first + piece.start, block
+                    yield first + piece.start, band[piece]
                 first += len(band)
 
     def _unwritten(self, box: Box, axes: Sequence[int], session: Session) -> Iterator[Box]:
@@ -259,4 +257,4 @@ class DensePart(Part):
         held = self.array.read_bytes(extent(self._across(self.row_axes, largest)), threads)
         if len(self.array.shape) > 2:  # flattening may copy, while the last copy is still held
             held += 2 * rows * self.shape[1] * self.array.dtype.itemsize
-        return held + (18 * min(rows, limits.block_rows) * self.shape[1] if self.packing else 0)
+        return held

@@ -1,32 +1,34 @@
 """What the options `samples` and `features` pick."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..errors import OptionError, listing
+from .alignment import rows_beside
+from .foreign_labels import labelled
 from .labels import Labels
 
+Rows = range | np.ndarray
 
-def selection(choice: Any, labels: Sequence[Labels], option: str) -> range | np.ndarray:
-    """The positions that `samples` or `features` picks, in the order given."""
-    size = sum(math.prod(part.shape) for part in labels)
-    if isinstance(choice, slice):
-        try:
-            return range(size)[choice]
-        except (TypeError, ValueError) as error:
-            raise OptionError(f"{option}={choice} is not a slice of positions: {error}") from None
-    if isinstance(choice, str):
-        flags = [{flag.name: flag for flag in part.flags} for part in labels]
-        if not all(choice in columns for columns in flags):
-            raise OptionError(
-                f"{option}={choice!r} is not a boolean column of the data; "
-                f"it has: {listing(flags[0]) or 'none'}"
-            )
-        choice = np.concatenate([columns[choice].load() for columns in flags])
-    values = np.asarray(choice)
+
+def as_array(rows: Rows) -> np.ndarray:
+    return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
+
+
+def flag(name: str, labels: Labels, option: str) -> np.ndarray:
+    """A boolean column, such as one of an AnnData's `obs`."""
+    for column in labels.flags:
+        if column.name == name:
+            return column.load()
+    raise OptionError(
+        f"{option}={name!r} is not a boolean column of the data; "
+        f"it has: {listing(column.name for column in labels.flags) or 'none'}"
+    )
+
+
+def _positions(values: np.ndarray, size: int, option: str) -> np.ndarray:
     if values.dtype == bool:
         if values.size != size:
             raise OptionError(
@@ -45,3 +47,26 @@ def selection(choice: Any, labels: Sequence[Labels], option: str) -> range | np.
     if len(outside := values[(values < -size) | (values >= size)]):
         raise OptionError(f"{option} has the index {outside[0]}, but there are {size} {option}")
     return values.astype(np.intp) % max(1, size)
+
+
+def selection(choice: Any, parts: Sequence[Labels], option: str, among: Rows | None = None) -> Rows:
+    """The positions that `samples` or `features` picks, in the order given.
+
+    After an earlier choice, positions count `among` what that picked.
+    """
+    earlier = range(sum(part.size for part in parts)) if among is None else among
+    if isinstance(choice, slice):
+        try:
+            return earlier[choice]
+        except (TypeError, ValueError) as error:
+            raise OptionError(f"{option}={choice} is not a slice of positions: {error}") from None
+    if isinstance(choice, str):
+        mask = np.concatenate([flag(choice, part, option) for part in parts])
+    elif (given := labelled(choice)).values.dtype == bool and given.labels.has_named_axes:
+        if among is not None and given.values.size == len(among) and not given.labels.coords:
+            return as_array(among)[given.values.ravel()]
+        mask = given.values.ravel()[as_array(rows_beside(given.labels, parts, option))]
+    else:
+        picked = _positions(given.values, len(earlier), option)
+        return picked if among is None else as_array(among)[picked]
+    return np.flatnonzero(mask) if among is None else as_array(among)[mask[as_array(among)]]

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DataError
 from ..kernels.blocks import Block, Matrix
 from ..kernels.workspace import Workspace
 from .arrays import Array, Session, Tally
-from .labels import Labels
+from .gaps import Encoding
+from .labels import Labels, concatenated
 from .parts import Limits, Part, count_before, index_from
-from .selections import selection
+from .selections import as_array, selection
 
 Span = tuple[int, int]
 
@@ -39,6 +39,8 @@ class Source:
     order: np.ndarray | None = None  # where each goes in an output, unless in that order
     epsilon: float | None = None  # of the values, if they were converted on the way in
     files: tuple[str, ...] = ()  # that another library reads the values from
+    other_features: Sequence[Labels] = ()  # of each file of a stack, for their flags
+    logged: bool = False  # whether a file says that log1p has been applied
 
     @cached_property
     def offsets(self) -> list[int]:
@@ -93,6 +95,17 @@ class Source:
         return [array for part in self.parts for array in part.arrays]
 
     @property
+    def encodings(self) -> list[Encoding]:
+        return [part.encoding for part in self.parts if part.encoding]
+
+    @property
+    def gap_note(self) -> str:
+        """For an error about gaps: where they may have come from."""
+        declared = next(filter(None, (encoding.declaration for encoding in self.encodings)), "")
+        note = f". The data declares as missing {declared}; missing_values=() reads them as values"
+        return note if declared else ""
+
+    @property
     def portable(self) -> bool:
         return all(array.portable for array in self.arrays)
 
@@ -117,14 +130,14 @@ class Source:
 
     def select(self, samples: Any) -> "Source":
         """This source with only some of its samples."""
-        if self.chosen is not None and isinstance(samples, str):
-            named = np.zeros(self.stored_rows, bool)
-            named[selection(samples, self.sample_labels, "samples")] = True
-            samples = named[self.rows_in_order()]
-        labels = self.sample_labels if self.chosen is None else [Labels((len(self.chosen),), ("",))]
-        rows = selection(samples, labels, "samples")
-        if self.chosen is not None:
-            rows = self.rows_in_order()[np.asarray(rows, np.intp)]
+        rows = selection(samples, self.sample_labels, "samples", self._rows_in_use())
+        return self.with_rows(rows)
+
+    def _rows_in_use(self) -> range | np.ndarray | None:
+        return self.chosen if self.order is None else self.rows_in_order()
+
+    def with_rows(self, rows: range | np.ndarray) -> "Source":
+        """This source with these stored rows, in this order."""
         rising = rows.step > 0 if isinstance(rows, range) else (np.diff(rows) >= 0).all()
         if rising:
             return replace(self, chosen=rows, order=None)
@@ -133,13 +146,22 @@ class Source:
 
     def rows_in_order(self) -> np.ndarray:
         """The stored row behind each row of an output."""
-        rows = np.asarray(range(self.stored_rows) if self.chosen is None else self.chosen, np.intp)
+        rows = as_array(range(self.stored_rows) if self.chosen is None else self.chosen)
         return rows if self.order is None else rows[np.argsort(self.order)]
+
+    def row_labels(self) -> Labels:
+        """The labels of the samples in use: on their grid, or else along one axis."""
+        parts = self.sample_labels
+        if len(parts) == 1 and self.chosen is None:
+            return parts[0]
+        return concatenated(parts).at(self.rows_in_order() if self.chosen is not None else None)
 
     def transposed(self) -> "Source":
         """The features of a single part as rows, with all of its samples as columns."""
-        part = self.parts[0].transposed(self.chosen)
-        return Source([part], [self.features], self.sample_labels[0])
+        part, columns = self.parts[0], getattr(self.parts[0], "columns", None)
+        turned = part.transposed(self.chosen)
+        labels = self.features if columns is None else Labels(turned.shape[:1], ("",))
+        return Source([turned], [labels], self.sample_labels[0], columns)
 
     def paths(self) -> list[str]:
         """The local files and stores behind the data, which no output may replace."""
@@ -153,9 +175,11 @@ class Source:
     def fingerprint(self) -> Iterator[Any]:
         yield self.shape, self.feature_shape, self.chosen
         for part in self.parts:
-            yield getattr(part, "row_axes", None), getattr(part, "by_rows", None)
+            stored = getattr(part, "stored", part)
+            yield getattr(stored, "row_axes", None), getattr(stored, "by_rows", None)
             for array in part.arrays:
                 yield from array.fingerprint()
+        yield from (encoding.marks for encoding in self.encodings if encoding.given)
 
     # A span is a range of *units*: of stored rows here, of chunks in a Dask array.
 
@@ -232,31 +256,3 @@ class Source:
                         yield block
             for array in part.arrays:
                 array.verify()
-
-
-def stack(sources: Sequence[Source]) -> Source:
-    """The sources' samples one after another. Their features must agree."""
-    if len(sources) == 1:
-        return sources[0]
-    first = sources[0].features.loaded()
-    for source in sources[1:]:
-        if source.features is sources[0].features:
-            continue
-        if difference := first.difference(source.features.loaded()):
-            raise DataError(
-                f"{sources[0].name} and {source.name} cannot be stacked: "
-                f"their features have {difference}"
-            )
-    stacked = Source(
-        [part for source in sources for part in source.parts],
-        [labels for source in sources for labels in source.sample_labels],
-        sources[0].features,
-        epsilon=max((source.epsilon or 0 for source in sources), default=0) or None,
-        files=tuple(file for source in sources for file in source.files),
-    )
-    if all(source.chosen is None for source in sources):
-        return stacked
-    starts = itertools.accumulate((source.stored_rows for source in sources), initial=0)
-    return stacked.select(
-        np.concatenate([s.rows_in_order() + at for s, at in zip(sources, starts, strict=False)])
-    )

@@ -1,8 +1,9 @@
 """Finding the matrix in a file, its orientation and its labels, whatever the storage."""
 
 from ..nodes import Node
+from ..table import Table
 from . import cells, cf, frames, instruments, matlab
-from .tables import Table, is_sparse_group, lookup
+from .tables import is_sparse_group, lookup
 
 # Each returns None for a file, or a dataset, that is not its own.
 _CONVENTIONS = (

@@ -1,15 +1,37 @@
 """Single-cell formats: AnnData (old and new), 10x Genomics and loom."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from ...errors import DataError, UnsupportedDataError, listing
 from ..arrays import Array, Columns
 from ..labels import Coordinate
-from ..nodes import Node
+from ..nodes import Node, as_text
 from ..sparse_parts import SparsePart
-from .tables import Table, arrays, index, is_sparse_group, lookup, matrices, matrix, only, shape_of
+from ..table import Table
+from .tables import (
+    DatasetNotFoundError,
+    arrays,
+    index,
+    is_sparse_group,
+    lookup,
+    matrices,
+    matrix,
+    only,
+    shape_of,
+)
 
 DIMS = ("obs", "var")
+_GENES = "Gene Expression"
 _LOOM_GENES = ("Gene", "var_names", "gene_names", "Accession")
 _LOOM_CELLS = ("CellID", "obs_names", "cell_names")
+
+
+def may_be_logged(dataset: str) -> bool:
+    """Whether scanpy's note of a log1p, which does not say of what, is likely to be about this."""
+    slot, _, key = dataset.replace("raw.X", "raw").partition("/")
+    return slot in ("X", "raw") or (slot == "layers" and "log" in key.lower())
 
 
 def _names(frame: Node | None, dim: str, size: int) -> list[Coordinate]:
@@ -97,7 +119,9 @@ def _slot(adata: Node, dataset: str) -> Table | None:
         return None
     obs = adata.child("obs")
     coords += _names(obs, "obs", values.shape[0]) + _names(var, "var", values.shape[1])
-    return Table(values, DIMS, (0,), coords, _flags(obs, "obs") + _flags(var, "var"))
+    flags = _flags(obs, "obs") + _flags(var, "var")
+    logged = may_be_logged(dataset) and adata.get("uns/log1p") is not None
+    return Table(values, DIMS, (0,), coords, flags, logged=logged)
 
 
 def anndata(root: Node, dataset: str | None) -> Table | None:
@@ -111,9 +135,24 @@ def anndata(root: Node, dataset: str | None) -> Table | None:
     return None
 
 
+def _of_type(group: Node, wanted: str | None) -> np.ndarray | None:
+    """Which features are of one type: by default the genes, if there are any. None means all."""
+    node = group.get("features/feature_type")
+    kinds = as_text(node.array().read_all()) if node else np.array([], object)
+    matching = kinds == (wanted or _GENES)
+    if wanted not in (None, "all") and not matching.any():
+        raise DatasetNotFoundError(
+            f"{group.name} has no features of the type {wanted!r}; "
+            f"it has {listing(map(repr, [*dict.fromkeys(kinds), 'all']))}"
+        )
+    return np.flatnonzero(matching) if matching.any() and not matching.all() else None
+
+
 def tenx(root: Node, dataset: str | None) -> Table | None:
-    """Genes × cells in CSC, which is cells × genes in CSR."""
-    groups = root.children() if dataset is None else filter(None, [root.get(dataset)])
+    """Genes × cells in CSC, which is cells × genes in CSR. `dataset` may be a type of feature."""
+    named = root.get(dataset) if dataset else None
+    typed = dataset is not None and not named and root.get("matrix/features/feature_type")
+    groups = root.children() if dataset is None or typed else filter(None, [named])
     found = [group for group in groups if group.child("barcodes") and is_sparse_group(group)]
     if not found:
         return None
@@ -123,7 +162,10 @@ def tenx(root: Node, dataset: str | None) -> Table | None:
         group.name, (cells, genes), True, *arrays(group, "data", "indices", "indptr")
     )
     names = index("var", genes, group.get("features/name"), group.child("gene_names"))
-    return Table(values, DIMS, (0,), index("obs", cells, group.child("barcodes")) + names)
+    if (columns := _of_type(group, dataset if typed else None)) is not None:
+        names = [replace(each, values=each.load()[columns]) for each in names]
+    coords = index("obs", cells, group.child("barcodes")) + names
+    return Table(values, DIMS, (0,), coords, columns=columns)
 
 
 def loom(root: Node, dataset: str | None) -> Table | None:

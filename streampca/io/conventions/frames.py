@@ -12,7 +12,8 @@ from ...errors import DataError, UnsupportedDataError, listing
 from ..arrays import Array, Columns
 from ..labels import Coordinate
 from ..nodes import Node, as_text
-from .tables import Table, lookup, only
+from ..table import Table
+from .tables import lookup, only
 
 _Group = tuple[Array, str | None, list[Any]]  # an array, its field, and the labels of its columns
 _TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}

@@ -1,14 +1,19 @@
 """Instrument formats: NeXus and HyperSpy."""
 
+import math
 import re
 from collections.abc import Sequence
 from numbers import Real
 
 import numpy as np
 
+from ...errors import UnsupportedDataError
+from ..gaps import Encoding
 from ..labels import Coordinate, numbered
 from ..nodes import Node
-from .tables import Table, index, is_true, lookup, only
+from ..table import Table
+from .cf import quantity
+from .tables import index, is_true, lookup, only
 
 _SIGNAL_AXES = {"spectrum": 1, "image": 2}
 _NO_NAME = ("", ".", "_None_", "<undefined>")
@@ -37,6 +42,24 @@ def _distinct(names: Sequence[str]) -> tuple[str, ...]:
     )
 
 
+def _number(group: Node, signal: Node, name: str, default: float) -> float:
+    """A field that is named for the signal, or else for the whole group's."""
+    own = signal.key == group.text("signal") or not group.text("signal")
+    field = group.child(f"{signal.key}_{name}") or (group.child(name) if own else None)
+    if field is None:
+        return default
+    if not field.is_numeric or math.prod(field.shape or ()) != 1:
+        raise UnsupportedDataError(f"{field.name} is not a single number, so it cannot be applied")
+    return float(field.array().read_all().item())
+
+
+def _scaling(group: Node, signal: Node) -> Encoding | None:
+    """A value is (stored + offset) × scaling_factor."""
+    scale, offset = _number(group, signal, "scaling_factor", 1), _number(group, signal, "offset", 0)
+    encoding = Encoding(signal.dtype, scale=scale, offset=offset * scale)
+    return encoding if encoding.scales else None
+
+
 def nexus(root: Node, dataset: str | None) -> Table | None:
     node = root.get(dataset or "")
     if node and node.shape is None:
@@ -54,7 +77,9 @@ def nexus(root: Node, dataset: str | None) -> Table | None:
     for dim, size in zip(dims, node.shape, strict=True):
         coords += index(dim, size, group.child(dim))
     leading = len(dims) - _SIGNAL_AXES.get(node.text("interpretation"), len(dims))
-    return Table(node.array(), dims, tuple(range(leading)) or None, coords)
+    values, axes = node.array(), tuple(range(leading)) or None
+    measured = quantity(None, node.text("units"), ())
+    return Table(values, dims, axes, coords, (), _scaling(group, node), quantity=measured)
 
 
 def _positions(axis: Node, dim: str, size: int) -> list[Coordinate]:

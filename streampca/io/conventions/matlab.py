@@ -9,7 +9,8 @@ from ..arrays import Reversed
 from ..memory import MemoryArray
 from ..nodes import Node
 from ..sparse_parts import SparsePart
-from .tables import Table, arrays, is_true, lookup, only
+from ..table import Table
+from .tables import arrays, is_true, lookup, only
 
 _NUMERIC = ("double", "single", "logical", "int", "uint")
 

@@ -1,0 +1,42 @@
+"""Times as instants that can be compared, whatever units and origin each file counts them in."""
+
+import numpy as np
+
+_MICROSECONDS = {
+    "nanosecond": 1e-3, "microsecond": 1, "millisecond": 1e3, "second": 1e6, "sec": 1e6,
+    "minute": 6e7, "min": 6e7, "hour": 3.6e9, "hr": 3.6e9, "day": 8.64e10,
+}  # fmt: skip
+
+
+def instants(values: np.ndarray, attrs: dict[str, str]) -> np.ndarray | None:
+    """Dates, or CF's "days since ..." as the time from 1970 in their own calendar; else None."""
+    if values.dtype.kind == "M":
+        return values
+    unit, since, origin = attrs.get("units", "").partition(" since ")
+    step = _MICROSECONDS.get(unit.strip().lower().removesuffix("s"))
+    if not (since and step and values.dtype.kind in "iuf"):
+        return None
+    import cftime
+
+    calendar = attrs.get("calendar", "standard").lower()
+    try:
+        date = cftime.num2date(0, f"days since {origin}", calendar)
+        start = int(cftime.date2num(date, "microseconds since 1970-01-01", calendar))
+    except ValueError:
+        return None
+    if step <= 1:
+        return (np.rint(values * step).astype(np.int64) + start).astype("M8[us]")
+    # Fractions of a day do not hold a time to the microsecond.
+    return np.rint(values * (step / 1e3) + start / 1e3).astype("M8[ms]")
+
+
+def in_common_unit(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Both rounded to the coarser of their units, or to milliseconds if that is coarser still."""
+    unit = next((u for u in ("M8[ms]", "M8[us]") if u in (a.dtype, b.dtype)), None)
+    if unit is None:
+        return a, b
+    half = np.timedelta64(500, "us" if unit == "M8[ms]" else "ns")
+    a, b = (
+        t.astype(unit) if np.can_cast(t.dtype, unit) else (t + half).astype(unit) for t in (a, b)
+    )
+    return a, b

@@ -1,9 +1,10 @@
 """What there is to run on: this process's cores and memory, or a cluster's."""
 
+import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,22 +15,35 @@ from threadpoolctl import ThreadpoolController
 
 from ..options import RunOptions
 
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+WORKER_WAIT_SECONDS = 60
 
-def _cgroup(name: str, old_name: str) -> list[float]:
-    """The numbers in a container's limit file. Dask's own look-ups would import all of Dask."""
-    for path in (Path("/sys/fs/cgroup", name), Path("/sys/fs/cgroup", old_name)):
-        if path.is_file():
-            return [
-                float(word) if word.isdigit() else float("inf") for word in path.read_text().split()
-            ]
-    return [float("inf")]
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's groups and all above them, in versions 1 and 2. Each one's limit holds.
+
+    Dask's own look-ups would import all of Dask.
+    """
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.is_file() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            mount = CGROUPS / controller if controllers else CGROUPS
+            yield from (mount / group for group in (own, *own.parents))
+
+
+def _numbers(group: Path, *names: str) -> list[float]:
+    """The numbers in some limit files, with infinity for "max" and -1."""
+    files = (group / name for name in names if os.access(group / name, os.R_OK))
+    words = " ".join(file.read_text() for file in files).split()
+    return [float(word) if word.isdigit() else float("inf") for word in words]
 
 
 @cache
 def total_memory() -> int:
-    return int(
-        min(psutil.virtual_memory().total, _cgroup("memory.max", "memory/memory.limit_in_bytes")[0])
-    )
+    names = "memory.max", "memory.limit_in_bytes"
+    limits = (limit for group in _cgroups("memory") for limit in _numbers(group, *names))
+    return int(min([psutil.virtual_memory().total, *limits]))
 
 
 @cache
@@ -38,8 +52,9 @@ def usable_cores() -> int:
     cores = (
         len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
     )
-    quota, period = [*_cgroup("cpu.max", "cpu/cpu.cfs_quota_us"), 100_000][:2]
-    return max(1, round(min(cores, quota / period)))
+    names = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"
+    quotas = filter(None, (_numbers(group, *names) for group in _cgroups("cpu")))
+    return max(1, round(min([cores, *(quota / period for quota, period in quotas)])))
 
 
 @dataclass(frozen=True)
@@ -60,13 +75,28 @@ class Machine:
         client = (_active_client() if run.client is None else run.client) if portable else None
         if not client:
             return cls(memory, cores)
-        workers = client.scheduler_info(n_workers=-1)["workers"].values()
-        limits = [(each["memory_limit"] or total_memory(), each["nthreads"]) for each in workers]
-        limits = limits or [(total_memory(), 1)]  # the workers may still be starting
+        limits = _worker_limits(client) or _awaited_limits(client) or [(total_memory(), 1)]
         limit, threads = min(limits, key=lambda pair: pair[0] / pair[1])
         # Past 60% of its limit a worker starts to spill.
         ceiling = min(run.memory, int(0.6 * limit)) if run.memory else limit // 4
         return cls(memory, cores, client, ceiling, threads, sum(count for _, count in limits))
+
+
+def _worker_limits(client: Any) -> list[tuple[int, int]]:
+    """Each worker's memory and threads."""
+    workers = client.scheduler_info(n_workers=-1)["workers"].values()
+    return [(each["memory_limit"] or total_memory(), each["nthreads"]) for each in workers]
+
+
+def _awaited_limits(client: Any) -> list[tuple[int, int]]:
+    """An adaptive cluster starts a worker only once it has a task."""
+    task = client.submit(int, pure=False)
+    try:
+        with suppress(TimeoutError):
+            task.result(WORKER_WAIT_SECONDS)
+        return _worker_limits(client)
+    finally:
+        task.cancel()
 
 
 def _active_client() -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Progress:
-    """`total` is None or an estimate, which grows with extra passes. At the end done == total."""
+    """`total` is None or an estimate. `done / total` never falls, and ends at 1."""
 
     def __init__(
         self, wanted: bool | Callable[[int, Any], object] | None, total: float | None
@@ -43,7 +43,10 @@ class Progress:
             with self._lock:
                 self._done += rows
                 total = None if self._total is None else round(max(self._total, self._done))
-                self._last = round(self._done), total
+                done, (last_done, last_total) = round(self._done), self._last
+                if total and last_done and last_total:  # an extra pass holds the fraction
+                    total = min(total, done * last_total // last_done)
+                self._last = done, total
                 self._report(*self._last)
 
     def __enter__(self) -> "Progress":

@@ -1,8 +1,18 @@
 """How kernels are compiled. Importing numba takes half a second, so only large jobs come here."""
 
+from collections.abc import Callable
+from typing import Any
+
 from numba import njit
 
-kernel = njit(nogil=True, cache=True, error_model="numpy")
+
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
+    try:
+        return njit(nogil=True, cache=True, error_model="numpy", **options)(function)
+    except RuntimeError:  # numba found no folder that it can write to
+        return njit(nogil=True, error_model="numpy", **options)(function)
+
+
 # These are cached as part of the kernels that call them.
 allocating = njit(nogil=True, error_model="numpy")
 inner = njit(nogil=True, error_model="numpy", _nrt=False)  # no atomic reference counts

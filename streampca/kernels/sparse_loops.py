@@ -4,14 +4,17 @@ They check no bound. Every block has passed `sparse.checked`, which is where an 
 is proved to be in range. Indices arrive unsigned, which spares a test for negative ones.
 """
 
+from functools import partial
+
 import numpy as np
 from numba import njit
 
+from . import compiling
 from .vectors import prefetch
 
 Array = np.ndarray
 
-kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})
+kernel = partial(compiling.kernel, fastmath={"contract"})
 
 
 @njit(nogil=True)

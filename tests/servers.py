@@ -33,7 +33,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.fault == "drop":
             self.close_connection = True
         elif isinstance(self.fault, int):
-            self._reply(self.fault, b"failed on purpose")
+            self._reply(self.fault, b"failed on purpose", server.fault_headers)
         elif ".." in Path(name).parts or not path.exists():
             self._reply(404, b"not found")
         elif path.is_dir():
@@ -50,6 +50,8 @@ class _Handler(BaseHTTPRequestHandler):
             status = os.fstat(file.fileno())
             start, stop, code = 0, status.st_size, 200
             headers = {"ETag": f'"{status.st_mtime_ns}"', "Accept-Ranges": "bytes"}
+            if self.fault == "no stamps":
+                del headers["ETag"]
             asked = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", ""))
             if asked and self.fault != "no ranges":
                 first, last = asked.groups()
@@ -81,7 +83,8 @@ class _Handler(BaseHTTPRequestHandler):
 class FileServer(ThreadingHTTPServer):
     """Serves a folder, with ranges and listings, after `delay` seconds a request.
 
-    `fault(request, name)` gives None, a status code, "drop", "short" or "no ranges".
+    `fault(request, name)` gives None, a status code, "drop", "short", "no ranges" or "no stamps".
+    A status code is sent with `fault_headers`.
     """
 
     request_queue_size = 512
@@ -90,7 +93,7 @@ class FileServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), _Handler)
         self.folder, self.delay, self.fault = Path(folder), delay, lambda request, name: None
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.requests, self.most_in_flight = [], 0
+        self.requests, self.most_in_flight, self.fault_headers = [], 0, {}
         self._in_flight, self._lock = 0, threading.Lock()
 
     @contextmanager

@@ -1,8 +1,10 @@
 """What the storage tests share: random layouts, and checks of what was read."""
 
+import h5py
 import hdf5plugin
 import numpy as np
 import psutil
+import pytest
 from hypothesis import strategies as st
 from reference import assert_accurate
 
@@ -79,3 +81,22 @@ def open_files(folder):
 def snapshot(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def sample(n=120, d=12, seed=0):
+    return np.random.default_rng(seed).standard_normal((n, d)) * np.arange(1, d + 1) + 5
+
+
+def assert_fits(data, expected, **options):
+    assert_accurate(streampca.fit(data, 3, **options), np.asarray(expected, np.float64))
+
+
+def assert_refused(data, match=None, **options):
+    with pytest.raises(streampca.StreamPCAError, match=match):
+        streampca.fit(data, 3, **options)
+
+
+def write_hdf5(path, **members):
+    with h5py.File(path, "w") as file:
+        file.update(members)
+    return path

@@ -14,7 +14,7 @@ import scipy.io
 import scipy.sparse
 import zarr
 from reference import assert_accurate, planted
-from storage_checks import open_files, snapshot
+from storage_checks import assert_fits, assert_refused, open_files, sample, snapshot, write_hdf5
 
 import streampca
 
@@ -350,6 +350,13 @@ OTHER_FORMATS = {
     "x.csv": lambda path: FRAME.to_csv(path, index=False),
     "x.tsv.gz": lambda path: FRAME.to_csv(path, index=False, sep="\t"),
     "x.parquet": lambda path: FRAME.to_parquet(path),
+    "ids.csv": lambda path: FRAME.assign(id="a b").to_csv(path),
+    "numbered.csv": lambda path: pandas.DataFrame(DATA).to_csv(path, index=False),
+    "bare.txt": lambda path: np.savetxt(path, DATA),
+    "ids.parquet": lambda path: FRAME.assign(id="a b").to_parquet(path),
+    "named.mat": lambda path: scipy.io.savemat(path, {"k": 3, "counts": DATA}),
+    "named.npz": lambda path: np.savez(path, y=DATA[:, 0], counts=DATA),
+    "coo.npz": lambda path: scipy.sparse.save_npz(path, scipy.sparse.coo_array(DATA)),
     "x.mat": lambda path: scipy.io.savemat(path, {"X": DATA}),
     "v4.mat": lambda path: scipy.io.savemat(path, {"X": DATA}, format="4"),
     "x.npz": lambda path: np.savez(path, DATA),
@@ -362,7 +369,7 @@ OTHER_FORMATS = {
 @pytest.mark.parametrize("name", OTHER_FORMATS)
 def test_other_formats_are_given_a_line_of_code_that_works(tmp_path, name):
     modules = {"streampca": streampca, "pandas": pandas, "scipy": scipy, "numpy": np}
-    if name == "x.parquet":
+    if name.endswith(".parquet"):
         pytest.importorskip("pyarrow.parquet")
         modules["pyarrow"] = pytest.importorskip("pyarrow")
     OTHER_FORMATS[name](tmp_path / name)
@@ -375,3 +382,39 @@ def test_a_file_of_no_known_format(tmp_path):
     (tmp_path / "x.h5").write_bytes(np.random.default_rng(0).bytes(9000))
     with refused(ValueError, r"x\.h5 is not a Zarr, HDF5, NetCDF or \.npy file"):
         streampca.fit(tmp_path / "x.h5")
+
+
+def test_zarr_with_an_unknown_field_that_must_be_understood_is_refused(tmp_path):
+    """Zarr v3 array metadata with an unknown extension marked must_understand."""
+    path = tmp_path / "x.zarr"
+    zarr.create_array(path, data=sample())
+    metadata = json.loads((path / "zarr.json").read_text())
+    metadata["value_transform"] = {"name": "unknown", "must_understand": True}
+    (path / "zarr.json").write_text(json.dumps(metadata))
+    with pytest.raises(ValueError):
+        zarr.open_array(path)
+    assert_refused(path)
+
+
+def test_file_uri_with_a_percent_encoded_space(tmp_path):
+    """The URI that pathlib gives for a file with a space in its name."""
+    path = write_hdf5(tmp_path / "my data.h5", x=sample())
+    assert path.as_uri().endswith("my%20data.h5")
+    assert_fits(path.as_uri(), sample())
+
+
+@pytest.mark.parametrize("node", ["", "x"])
+def test_zarr_extensions_of_groups_and_arrays(tmp_path, node):
+    zarr_store(tmp_path, name="x")
+    edit_metadata(tmp_path / node, extension={"must_understand": False})
+    assert_fits(tmp_path, DATA)
+    for value in ({"name": "unknown"}, 1):
+        edit_metadata(tmp_path / node, extension=value)
+        assert_refused(tmp_path, "Zarr extension 'extension'")
+
+
+def test_other_spellings_of_a_file_uri(tmp_path):
+    path = npy_file(tmp_path / "é 100%25#.npy")
+    encoded = path.as_uri().removeprefix("file://")
+    for uri in (f"file://localhost{encoded}", f"file:{encoded}", f"file://{path}"):
+        assert_fits(uri, DATA)

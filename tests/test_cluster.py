@@ -18,6 +18,7 @@ from servers import http_server
 from surroundings import OUTPUT_SUFFIXES, assert_scores, blas_threads, load, store, until
 from test_checkpoint import CASES, stop, stored
 from test_dask_collections import COLLECTIONS
+from test_rewritten_data import after_one_pass
 
 import streampca
 from streampca import mapping
@@ -343,3 +344,21 @@ def test_the_graph_for_ten_terabytes_is_small(tmp_path, threads):
     spans = sorted(task.args[1] for key, task in client.tasks.items() if "fold" in key[0])
     assert len(spans) >= 2000 * threads
     assert [start for start, _ in spans] + [shape[0]] == [0] + [end for _, end in spans]
+
+
+def test_an_adaptive_cluster_with_no_workers_is_waited_for(path):
+    options = {"threads_per_worker": 3, "memory_limit": "4GB", "dashboard_address": None}
+    cluster = LocalCluster(
+        n_workers=0, processes=False, host="127.0.0.1", protocol="tcp", **options
+    )
+    with cluster, closing(Client(cluster, set_as_default=False)) as client:
+        cluster.adapt(minimum=0, maximum=1, interval="50ms", wait_count=100)
+        assert streampca.plan(path, client=client).workers == "3 threads of a Dask cluster"
+        assert_accurate(streampca.fit(path, 3, client=client), DATA)
+
+
+def test_workers_notice_a_store_rewritten_between_passes(client, tmp_path):
+    path = store(tmp_path / "x.zarr", DATA, 400)
+    rewrite = after_one_pass(zarr.open_array(path), DATA[::-1])
+    with pytest.raises(streampca.ReadError, match="changed between two reads"):
+        streampca.fit(path, 3, scale=True, clip=2, client=client, progress=rewrite)

@@ -1,3 +1,4 @@
+import ctypes
 import io
 import pickle
 
@@ -11,12 +12,14 @@ from hypothesis import strategies as st
 from reference import planted
 from storage_checks import (
     assert_boxes_equal,
+    assert_fits,
     assert_reads,
     boxes,
     dtypes,
     grids,
     open_files,
     reader,
+    sample,
     snapshot,
     values,
 )
@@ -354,3 +357,43 @@ def test_virtual_sources_are_found_after_a_move(tmp_path):
     (folder := tmp_path / "before").mkdir()
     virtual(folder / "x.h5", DATA.shape, [(..., str(write(folder / "a.h5")), DATA.shape, ...)])
     assert_reads(folder.rename(tmp_path / "after") / "x.h5", DATA)
+
+
+@pytest.mark.parametrize("sample_axis", [0, 1])
+def test_hdf5_whose_unlimited_axis_is_not_the_first(tmp_path, sample_axis):
+    """Compressed chunks in an extensible-array index (libver="latest"), unlimited along axis 1."""
+    path, stored = tmp_path / "x.h5", np.moveaxis(sample(), 0, sample_axis)
+    layout = {"chunks": (4, 4), "maxshape": (len(stored), None), "compression": "gzip"}
+    with h5py.File(path, "w", libver="latest") as file:
+        file.create_dataset("x", data=stored, **layout)
+    with h5py.File(path) as file:
+        np.testing.assert_array_equal(file["x"], stored)
+    assert_fits(path, sample(), sample_axes=sample_axis)
+
+
+@pytest.mark.parametrize("setter", ["set_shuffle", "set_deflate"])
+def test_hdf5_with_unfiltered_partial_edge_chunks(tmp_path, setter):
+    """Chunks written with H5D_CHUNK_DONT_FILTER_PARTIAL_CHUNKS, of which the last is partial."""
+    path, creation = tmp_path / "x.h5", h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    creation.set_chunk((50, 12))
+    getattr(creation, setter)()
+    hdf5 = ctypes.CDLL(h5py.h5p.__file__)  # whose symbols include those of h5py's own HDF5
+    assert hdf5.H5Pset_chunk_opts(ctypes.c_int64(creation.id), ctypes.c_uint(2)) >= 0
+    with h5py.File(path, "w", libver="latest") as file:
+        space = h5py.h5s.create_simple((120, 12))
+        h5py.h5d.create(file.id, b"x", h5py.h5t.STD_I16LE, space, creation)
+        file["x"][:] = sample().round()
+    with h5py.File(path) as file:
+        np.testing.assert_array_equal(file["x"], sample().round())
+    assert_fits(path, sample().round())
+
+
+@given(grids(), st.sampled_from(["earliest", "latest"]), st.data())
+def test_any_axis_may_be_unlimited(tmp_path_factory, grid, libver, data):
+    (shape, chunks), path = grid, tmp_path_factory.getbasetemp() / "unlimited.h5"
+    most = [size + data.draw(st.integers(0, 5)) for size in shape]
+    most[data.draw(st.integers(1, len(shape) - 1))] = None
+    rows = data.draw(st.one_of(st.just(...), boxes(shape)))
+    layout = {"chunks": chunks, "maxshape": tuple(most), "compression": "gzip"}
+    write(path, values(shape), rows, {"libver": libver}, **layout)
+    assert_boxes_equal(data.draw, reader(path), by_h5py(path))

@@ -3,9 +3,12 @@
 import collections
 import itertools
 import logging
+import math
 import shutil
 import threading
+import time
 import traceback
+from email.utils import formatdate
 
 import h5py
 import numpy as np
@@ -233,3 +236,41 @@ def test_credentials_go_to_the_server_and_nowhere_else(
         shown.append(traceback.format_exception(caught.value))
     text = repr([shown, caplog.text, capfd.readouterr()])
     assert secret not in text and S3_KEY not in text
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
+@pytest.mark.parametrize("name", ["gzip.h5", "plain.zarr", "sharded.zarr", "parts/*.npy"])
+def test_chained_cache_urls(http, tmp_path, cache, name):
+    check(f"{cache}::{http.url}/{name}", storage_options={cache: {"cache_storage": str(tmp_path)}})
+
+
+def test_a_file_in_a_remote_archive(tmp_path, folder):
+    shutil.make_archive(tmp_path / "parts", "zip", folder / "parts")
+    with http_server(tmp_path) as server:
+        check(f"zip://*.npy::{server.url}/parts.zip")
+
+
+def test_a_failure_behind_a_cache_is_no_absence_and_shows_no_secret(http, tmp_path, few_attempts):
+    http.fault = lambda request, name: 500 if name.endswith("c/3/0") else None
+    url = f"simplecache::{http.url}/plain.zarr?token=in-query".replace("://", "://me:password@")
+    options = {"simplecache": {"cache_storage": str(tmp_path)}}
+    with pytest.raises(streampca.ReadError, match="c/3/0 could not be fetched") as caught:
+        streampca.fit(url, storage_options=options, unwritten="fill")
+    text = "".join(traceback.format_exception(caught.value))
+    assert "in-query" not in text and "password" not in text
+
+
+@pytest.mark.parametrize(("status", "dated"), [(429, False), (503, True)])
+def test_retry_after_is_honoured(http, few_attempts, status, dated):
+    ready = math.ceil(time.time()) + 1 if dated else time.time() + 1
+    http.fault_headers = {"Retry-After": formatdate(ready, usegmt=True) if dated else 1}
+    http.fault = lambda request, name: status if time.time() < ready else None
+    assert_accurate(streampca.fit(f"{http.url}/flat.npy", 4), DATA)
+    assert len(http.requests) < 16
+
+
+def test_a_pause_that_is_too_long_is_an_error_at_once(http):
+    http.fault, http.fault_headers = lambda request, name: 429, {"Retry-After": 3600}
+    with pytest.raises(streampca.ReadError, match="HTTP 429.*pause of 3600 s"):
+        streampca.fit(f"{http.url}/flat.npy")
+    assert len(http.requests) == 1

@@ -1,3 +1,4 @@
+import anndata
 import h5py
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import planted
-from storage_checks import assert_reads, open_files, snapshot
+from storage_checks import assert_fits, assert_reads, assert_refused, open_files, sample, snapshot
 
 import streampca
 from streampca.io import sparse_parts
@@ -174,3 +175,47 @@ def test_arrays_that_do_not_make_a_matrix(tmp_path, name):
     other = arrays[name].astype(complex if name == "data" else float)
     with pytest.raises(ValueError, match="complex numbers" if name == "data" else "not integers"):
         streampca.fit(store(tmp_path, "plain.h5", "csr", (150, 12), arrays | {name: other}))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("member", ["data", "indices"])
+def test_sparse_anndata_zarr_with_a_lost_chunk_is_refused(tmp_path, member):
+    """A CSR AnnData in Zarr, with one chunk of X/data or X/indices deleted."""
+    path = tmp_path / "cells.zarr"
+    with anndata.settings.override(zarr_write_format=3):
+        anndata.AnnData(scipy.sparse.csr_matrix(sample())).write_zarr(path)
+    group = zarr.open_group(path / "X", use_consolidated=False)
+    group.create_array(member, data=group[member][:], chunks=(360,), overwrite=True)
+    assert_fits(path, sample())
+    (path / "X" / member / "c" / "1").unlink()
+    assert_refused(path)
+
+
+@each_layout
+@pytest.mark.parametrize("name", ["data", "indices", "indptr"])
+@pytest.mark.parametrize(("length", "lost"), [(1, 0), (1, 1), (10**4, 0)])
+def test_a_lost_zarr_chunk(tmp_path, layout, name, length, lost):
+    dense = counts()
+    path = store(tmp_path, "x.zarr", layout, dense.shape, arrays_of(dense, layout), length)
+    (path / f"X/{name}/c/{lost}").unlink()
+    assert_refused(path, f"X/{name}: entries .* have no stored chunk")
+
+
+@pytest.mark.parametrize("name", ["data", "indices"])
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_an_unwritten_hdf5_chunk(tmp_path, name, compression):
+    arrays = arrays_of(counts(), "csr")
+    path = store(tmp_path, "plain.h5", "csr", (150, 12), arrays)
+    with h5py.File(path, "r+") as file:
+        del file["X"][name]
+        whole, options = arrays[name], {"chunks": (50,), "compression": compression}
+        file["X"].create_dataset(name, whole.shape, whole.dtype, **options)[:100] = whole[:100]
+    assert_refused(path, f"X/{name}: entries 100 to 149 have no stored chunk")
+
+
+def test_chunks_of_zeros_that_a_whole_matrix_leaves_out(tmp_path):
+    dense = counts()
+    dense[:60], dense[20:60, 0] = 0, np.arange(1, 41)
+    path = store(tmp_path, "x.zarr", "csr", dense.shape, arrays_of(dense, "csr"), 10)
+    assert not (path / "X/indptr/c/0").exists() and not (path / "X/indices/c/1").exists()
+    assert_reads(path, dense)

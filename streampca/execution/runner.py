@@ -2,11 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
+from ..errors import ReadError
 from ..io.arrays import Tally
-from ..io.source import Span
+from ..io.checksums import History
+from ..io.source import Source, Span
 from ..sizes import MB, ceil_div
 from . import graph, tasks
 from .checkpoint import Checkpoint
@@ -22,6 +25,9 @@ ROUNDS = 16  # of a checkpointed pass, unless that would make them too short or 
 LONGEST_SPAN_BYTES = 2000 * MB
 MOST_SPANS = 2**14  # of files in one graph, for the scheduler's sake, unless there are more threads
 
+# By source and not by runner, so that `fit_transform`'s last pass is compared with the fit's.
+_histories: WeakKeyDictionary[Source, History] = WeakKeyDictionary()
+
 
 @dataclass(eq=False)
 class Partial:
@@ -30,6 +36,11 @@ class Partial:
     fold: Any
     reached: int
     absent_chunks: int
+
+
+def compare_passes(source: Source) -> None:
+    """From now on, a pass over this source fails if it reads other bytes than an earlier one."""
+    _histories.setdefault(source, History())
 
 
 def _gathers(scan: Scan) -> bool:
@@ -67,11 +78,16 @@ def _checkpoint_rounds(work: Work) -> int:
 
 
 class Runner:
-    """Makes the passes of one call, and counts what they read."""
+    """Makes a call's passes and counts what they read. A `single_pass` needs no checksum."""
 
     def __init__(
-        self, machine: Machine, progress: Progress, checkpoint: Checkpoint | None = None
+        self,
+        machine: Machine,
+        progress: Progress,
+        checkpoint: Checkpoint | None = None,
+        single_pass: bool = False,
     ) -> None:
+        self.single_pass = single_pass
         self.machine, self.progress, self.checkpoint = machine, progress, checkpoint
         self.tally = Tally()
         self.count = 0.0  # passes begun, for data of unknown size
@@ -81,15 +97,24 @@ class Runner:
         return self.tally.values / stored_values if stored_values else self.count
 
     def _run(self, work: Work, spans: Sequence[Span]) -> Result:
-        scan = work.scan
+        scan, source = work.scan, work.scan.sources[0]
+        if not self.single_pass:
+            compare_passes(source)
+        history = _histories.get(source)
+        work = replace(work, compared=bool(history))
         rows = scan.rows.source.shape[0] / scan.width if isinstance(scan, FeatureScan) else 1
 
         def advance(count: int) -> None:
             self.progress.advance(count * rows)
 
         if self.machine.client:
-            return graph.run_on_cluster(self.machine.client, work, spans, advance)
-        return graph.run_on_threads(work, spans, advance)
+            result = graph.run_on_cluster(self.machine.client, work, spans, advance)
+        else:
+            result = graph.run_on_threads(work, spans, advance)
+        if history and result.tally.checksums and not history.agrees(result.tally.checksums):
+            _histories.pop(source, None)
+            raise ReadError(f"{source.name} changed between two reads of it; run the call again")
+        return result
 
     def rounds(self, work: Work, start: int, count: int) -> Iterator[tuple[Result, int]]:
         """A pass from the unit `start` as `count` graphs: each result, and the unit reached."""

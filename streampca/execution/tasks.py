@@ -11,6 +11,7 @@ import numpy as np
 
 from ..errors import NotFoundError, ReadError, WriteError
 from ..io.arrays import Tally
+from ..io.checksums import Checksums
 from ..io.parts import Limits
 from ..io.source import Span
 from ..kernels import blocks
@@ -95,10 +96,11 @@ class Work:
     budget: Budget
     on_block: Callable[[int], None] | None = None
     cache: Cache | None = None
+    compared: bool = False  # with other passes, by the checksums of what it reads
 
 
 def fold_span(work: Work, span: Span, *inputs: Any) -> Result:
-    result = Result(work.make(), Tally())
+    result = Result(work.make(), Tally(checksums=Checksums() if work.compared else None))
     space = Workspace(work.budget.threads, work.budget.compiled)
 
     def read(span: Span) -> Iterator[Block]:

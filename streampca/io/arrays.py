@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 from ..errors import NotFoundError, ReadError
 from ..kernels.workspace import Workspace
 from ..sizes import round_up
+from .checksums import Checksums
 from .locations import Location
 
 Box = tuple[slice, ...]
@@ -27,10 +29,13 @@ class Tally:
 
     values: int = 0
     absent_chunks: int = 0
+    checksums: Checksums | None = None  # unless the pass is compared with no other
 
     def add(self, other: "Tally") -> None:
         self.values += other.values
         self.absent_chunks += other.absent_chunks
+        if self.checksums and other.checksums:
+            self.checksums.add(other.checksums)
 
 
 class Session(ExitStack):
@@ -82,9 +87,13 @@ class Array(ABC):
     shape: tuple[int, ...]
     dtype: np.dtype
     stamps: Sequence[tuple[Location, tuple[Any, ...]]] = ()
+    # Files that are watched like those of `stamps`, but are no part of the fingerprint.
+    linked: Sequence[tuple[Location, tuple[Any, ...]]] = ()
+    token = 0  # tells this array's checksums from those of any other
     remote = False
     portable = True  # whether a worker process can read it
     complete = True  # whether every chunk is known to exist
+    omits_fill = False  # whether chunks that equal the fill value are left out when written
     seconds_per_byte = 2e-10  # a rough cost of reading and decoding, for the planner
     index_bytes = 0  # held in this description
 
@@ -105,10 +114,12 @@ class Array(ABC):
         """Tie this array to a file: reading fails once that file is changed or gone."""
         self.stamps = [(location, stamp or location.stamp())]
         self.remote, self.portable = location.remote, location.portable
+        self.token = int.from_bytes(os.urandom(7))
 
     def rest_on(self, arrays: Sequence["Array"]) -> None:
         """Take over the properties of the arrays that this one is made from."""
         self.stamps = [*self.stamps, *(stamp for array in arrays for stamp in array.stamps)]
+        self.linked = [*self.linked, *(stamp for array in arrays for stamp in array.linked)]
         self.complete = all(array.complete for array in arrays)
         self.remote = any(array.remote for array in arrays)
         self.portable = all(array.portable for array in arrays)
@@ -144,7 +155,7 @@ class Array(ABC):
 
     def verify(self) -> None:
         """Without this, a store that is not there would read as its fill value."""
-        for location, stamp in self.stamps:
+        for location, stamp in (*self.stamps, *self.linked):
             try:
                 changed = location.stamp() != stamp
             except FileNotFoundError:
@@ -205,8 +216,8 @@ class Columns(Array):
         counted = session.tally.values + out.size
         for array in self.arrays:
             values = array.read((box[0], *array.everything[1:]), session)
-            for _, field, columns in (group for group in self.groups if group[0] is array):
-                out[:, columns] = (values[field] if field else values).reshape(rows, -1)
+            for _, member, columns in (group for group in self.groups if group[0] is array):
+                out[:, columns] = (values[member] if member else values).reshape(rows, -1)
         session.tally.values = counted
         return out[:, box[1]]
 

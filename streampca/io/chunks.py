@@ -67,6 +67,7 @@ class ChunkedArray(Array):
     codecs: Sequence[str]
     fill: Any
     order: tuple[int, ...]
+    stamped = True  # whether `stamps` change when a chunk does
 
     def describe(
         self, ticks: tuple[Ticks, ...], names: Sequence[str], fill: Any, order: Any
@@ -139,6 +140,14 @@ class ChunkedArray(Array):
             raise
 
     def _fetch(self, piece: _Piece, session: Session, space: Workspace | None) -> Fetched:
+        fetched = self._fetch_all(piece, session, space)
+        if session.tally.checksums and (self.remote or not self.stamped):
+            rows = (piece.inside[0].start, piece.inside[0].stop) if self.sliced else ()
+            for cell, each in zip(itertools.product(*piece.cells), fetched, strict=True):
+                session.tally.checksums.note((self.token, *cell, *rows), each[0] if each else None)
+        return fetched
+
+    def _fetch_all(self, piece: _Piece, session: Session, space: Workspace | None) -> Fetched:
         found = self.locate_all(piece.cells, session)
         if self.sliced and (at := found[0]):
             row, rows = math.prod(piece.chunk_shape[1:]) * self.dtype.itemsize, piece.inside[0]

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from ..errors import NotFoundError, ReadError, UnsupportedDataError, listing
 from .flat import open_npy
@@ -28,15 +29,24 @@ def _natural(location: Location) -> list[Any]:
     return [int(run) if at % 2 else run for at, run in enumerate(runs)]
 
 
+def _without_file_scheme(text: str) -> str:
+    """The path that a file URI names. One that was never percent-encoded is found too."""
+    if not (uri := re.fullmatch(r"file:(?://(?:localhost(?=/))?|(?=/))(.*)", text, re.DOTALL)):
+        return text
+    path = uri[1].removeprefix("/") if os.path.splitdrive(uri[1][1:])[0] else uri[1]
+    decoded = unquote(path, errors="surrogateescape")
+    return path if os.path.lexists(path) and not os.path.lexists(decoded) else decoded
+
+
 def locate(
     path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
 ) -> list[Location]:
     """The one location that a path names, or those that it matches as a glob."""
-    text = os.fspath(path).removeprefix("file://")
+    text = _without_file_scheme(os.fspath(path))
     found: list[Any]
     if is_url(text):
         whole: Location = (url := RemoteLocation(text, dict(storage_options or {})))
-        if not glob.has_magic(url.name.partition("://")[2].partition("/")[2]):
+        if not url.is_glob:
             return [url]
         found = url.glob()
     else:
@@ -50,24 +60,33 @@ def locate(
     return sorted(found, key=_natural)
 
 
+def _text_batches(name: str, head: bytes) -> str:
+    first = re.split(r"[\s,;]+", head.decode(errors="replace").partition("\n")[0].strip())
+    numbered = first == list(map(str, range(len(first))))  # as pandas names columns
+    is_data = not numbered and all(re.fullmatch(r"[-+.\deE]+|nan", word) for word in first)
+    header = ", header=None" * is_data
+    reader = f"pandas.read_csv({name!r}, sep=None, engine='python'{header}, chunksize=100_000)"
+    return f"rows.select_dtypes('number').filter(regex='^(?!Unnamed: 0)') for rows in {reader}"
+
+
 def _other_format(name: str, head: bytes) -> tuple[str, str] | None:
     """A format that is not read here, and the code that gives its rows as batches."""
     stem = name.lower().removesuffix(".gz")
     if head.startswith(b"PAR1"):
         batches = f"pyarrow.parquet.ParquetFile({name!r}).iter_batches()"
-        return "Parquet", f"batch.to_pandas() for batch in {batches}"
+        return "Parquet", f"batch.to_pandas().select_dtypes('number') for batch in {batches}"
     if not head.startswith(b"MATLAB 7") and (head.startswith(b"MATLAB") or stem.endswith(".mat")):
-        return "a MATLAB file older than v7.3", f"[scipy.io.loadmat({name!r})['X']]"
-    if stem.endswith(".npz") and b"indices.npy" in head:
+        largest = f"max(scipy.io.loadmat({name!r}).values(), key=numpy.size)"
+        return "a MATLAB file older than v7.3", f"[{largest}]"
+    if stem.endswith(".npz") and head.startswith((b"indices.npy", b"row.npy", b"offsets.npy"), 30):
         return "a SciPy sparse archive", f"[scipy.sparse.load_npz({name!r})]"
     if stem.endswith(".npz"):
-        return "a NumPy archive", f"[numpy.load({name!r})['arr_0']]"
+        return "a NumPy archive", f"[max(numpy.load({name!r}).values(), key=numpy.size)]"
     if stem.endswith(".mtx"):
         return "a Matrix Market file", f"[scipy.io.mmread({name!r})]"
     is_text = head.isascii() and b"\n" in head and b"\0" not in head
     if is_text or stem.endswith((".csv", ".tsv", ".txt")):
-        reader = f"pandas.read_csv({name!r}, sep=None, engine='python', chunksize=100_000)"
-        return "text, such as CSV", reader
+        return "text, such as CSV", _text_batches(name, head)
     return None
 
 
@@ -123,7 +142,7 @@ def enclosing_store(location: Location, dataset: str | None) -> tuple[Location, 
     if isinstance(location, RemoteLocation):
         top, inside, path = location.url.partition(".zarr/")
         store: Location = replace(location, url=f"{top}.zarr")
-        path = path if inside and "?" not in path else ""
+        path = path if inside and "?" not in path and "::" not in path else ""
     elif isinstance(location, LocalLocation):
         folder = Path(location.path)
         while folder.name and folder.is_dir() and _is_group(folder.parent):

@@ -73,6 +73,8 @@ class FlatArray(Array):
             starts = np.add.outer(starts, np.arange(size[axis]) * self.strides[axis]).ravel()
         out = session.space.buffer("band", (len(starts), run_bytes), np.uint8)
         self.location.read_runs(starts.tolist(), out)
+        if session.tally.checksums and self.remote:  # a server need not give a time stamp
+            session.tally.checksums.note((self.token, first, *size), out.reshape(-1))
         steps = dict(zip(outer, dense_strides([size[a] for a in outer], run_bytes), strict=True))
         session.tally.values += math.prod(size)
         strides = [steps.get(axis, stride) for axis, stride in enumerate(self.strides)]

@@ -1,6 +1,5 @@
 """HDF5. Common layouts are read without h5py, whose one lock would serialise decoding."""
 
-import array as compact
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -16,11 +15,12 @@ from ..sizes import ceil_div
 from . import codecs
 from .arrays import Array, Box, Session, Ticks, box_text, extent, regular_grid
 from .chunks import ChunkedArray, Stored
-from .flat import FlatArray, dense_strides
+from .flat import FlatArray
+from .hdf5_index import ChunkTable, chunk_counts, small_metadata_cache
 from .locations import LocalLocation, Location
-from .nodes import Node
+from .nodes import LostLinkError, Node
 from .remote import as_file
-from .virtual import VirtualArray, virtual_mappings
+from .virtual import AssembledArray, VirtualArray, fill_value, virtual_mappings
 
 _FILTERS = {
     1: "zlib",
@@ -73,13 +73,11 @@ def _can_reopen(dataset: h5py.Dataset) -> bool:
     return bool(dataset.name) and file.get_intent() == h5py.h5f.ACC_RDONLY and same_locking
 
 
-def _fill_value(dataset: h5py.Dataset) -> Any:
-    defined = dataset.id.get_create_plist().fill_value_defined()
-    return 0 if defined == h5py.h5d.FILL_VALUE_UNDEFINED else dataset.fillvalue
-
-
-def _chunk_counts(dataset: h5py.Dataset) -> list[int]:
-    return list(map(ceil_div, dataset.shape, dataset.chunks))
+def own_path(item: h5py.Dataset | h5py.Group) -> str:
+    """An item's path in its own file. Past an external link, its name may be that of the link."""
+    if not item.name or item.file.get(item.name) == item:
+        return item.name or ""
+    return str(item.file[item.ref].name)
 
 
 class Hdf5Node(Node):
@@ -114,19 +112,34 @@ class Hdf5Node(Node):
 
     def child(self, key: str) -> Node | None:
         if key in self._keys and key not in self._children:
-            item = self.item.get(key)
+            item = self._follow(key)
             usable = isinstance(item, h5py.Group | h5py.Dataset)
             self._children[key] = (
                 Hdf5Node(item, self.file, self.below(key), self.remote) if usable else None
             )
         return self._children.get(key)
 
-    def dead_link(self, path: str) -> str | None:
-        """What the link at `path` points to, given that nothing is there."""
-        link = self.item.get(path, getlink=True) if isinstance(self.item, h5py.Group) else None
-        if isinstance(link, h5py.ExternalLink):
-            return f"{link.filename}:{link.path}"
-        return link.path if isinstance(link, h5py.SoftLink) else None
+    def _follow(self, key: str) -> Any:
+        item = self.item.get(key)
+        if item is not None and item.id.fileno == self.item.id.fileno:
+            return item
+        # In a file object, HDF5 takes every external link to lead back into that same object.
+        by_path = self.item.file.driver != "fileobj"
+        if item is not None and by_path:
+            return item
+        link = self.item.get(key, getlink=True)
+        if not isinstance(link, h5py.ExternalLink | h5py.SoftLink):
+            raise ReadError(f"{self.name} is damaged: {key!r} cannot be opened")
+        target = f"{link.filename}:{link.path}" if hasattr(link, "filename") else link.path
+        remedy = (
+            "is lost. Put it back"
+            if by_path
+            else "cannot be followed from here. Give that file itself"
+        )
+        raise LostLinkError(
+            f"{self.file}: {self.below(key)!r} is a link to {target}, which {remedy}, "
+            "or name another array with dataset="
+        )
 
     @property
     def dims(self) -> tuple[str, ...] | None:
@@ -138,41 +151,10 @@ class Hdf5Node(Node):
         if self.shape is None:
             return super().array()
         try:
-            return describe(self.item, self.name, self.remote)
+            with small_metadata_cache(self.item):
+                return describe(self.item, self.name, self.remote)
         except (RuntimeError, KeyError) as error:
             raise ReadError(f"{self.name} is damaged: {error}") from None
-
-
-class _ChunkTable:
-    """The address, size and filter mask of each chunk that exists."""
-
-    def __init__(self, dataset: h5py.Dataset) -> None:
-        rows = compact.array("q")
-        dataset.id.chunk_iter(
-            lambda c: rows.extend((c.byte_offset, c.size, c.filter_mask, *c.chunk_offset))
-        )
-        table = np.frombuffer(rows, np.int64).reshape(-1, 3 + dataset.ndim)
-        table = table[(table[:, 3:] < dataset.shape).all(axis=1)]
-        counts = _chunk_counts(dataset)
-        self.steps, self.complete = dense_strides(counts, 1), len(table) == math.prod(counts)
-        if math.prod(counts) >= 2**63:
-            raise RuntimeError(f"its shape {dataset.shape} has more chunks than a file can hold")
-        keys = table[:, 3:] // dataset.chunks @ np.array(self.steps, np.int64)
-        order = np.argsort(keys)
-        self.keys, self.entries = keys[order], table[order, :3]
-
-    def find_all(self, group: Sequence[range]) -> list[list[int] | None]:
-        keys = [0]
-        for cells, step in zip(group, self.steps, strict=True):
-            keys = [key + cell * step for key in keys for cell in cells]
-        if not len(self.keys):
-            return [None] * len(keys)
-        at = np.minimum(self.keys.searchsorted(keys), len(self.keys) - 1)
-        found = zip(keys, self.keys[at].tolist(), self.entries[at].tolist(), strict=True)
-        return [entry if key == nearest else None for key, nearest, entry in found]
-
-    def find(self, index: tuple[int, ...]) -> list[int] | None:
-        return self.find_all([range(cell, cell + 1) for cell in index])[0]
 
 
 class Hdf5Chunks(ChunkedArray):
@@ -183,19 +165,13 @@ class Hdf5Chunks(ChunkedArray):
         self.shape, self.dtype = dataset.shape, dataset.dtype
         self.watch(location)
         ticks = regular_grid(self.shape, dataset.chunks)
-        self.table = _ChunkTable(dataset)
-        fill = 0 if self.table.complete else _fill_value(dataset)
+        self.table = ChunkTable(dataset)
+        fill = 0 if self.table.complete else fill_value(dataset)
         self.describe(ticks, filters, fill, range(len(ticks)))
-        self.complete, self.index_bytes = self.table.complete, 100 * len(self.table.keys)
-        user_block = h5py.h5i.get_file_id(dataset.id).get_create_plist().get_userblock()
-        if user_block and len(self.table.keys):
-            # Older HDF5 builds leave the user block out of chunk addresses.
-            first = dataset.id.get_chunk_info(0)
-            stored = dataset.id.read_direct_chunk(first.chunk_offset)[1]
-            index = tuple(o // c for o, c in zip(first.chunk_offset, dataset.chunks, strict=True))
-            address = (self.table.find(index) or [0])[0]
-            if location.read(address, first.size).tobytes() != stored:
-                self.table.entries[:, 0] += user_block
+        self.complete, self.index_bytes = self.table.complete, self.table.peak_bytes
+        self.table.add_user_block(dataset, location)
+        if filters:
+            self.table.mark_unfiltered_edges(dataset)
 
     def _stored(self, entry: list[int] | None) -> Stored | None:
         if entry is None:
@@ -232,16 +208,42 @@ class Hdf5Dataset(Array):
 
     def __init__(self, dataset: h5py.Dataset, name: str, location: Location | None) -> None:
         self.name, self.shape, self.dtype = name, dataset.shape or (), dataset.dtype
-        self.location, self.path, self.chunks = location, dataset.name, dataset.chunks
+        self.location, self.path, self.chunks = location, own_path(dataset), dataset.chunks
         self.handle = None if location and _can_reopen(dataset) else dataset
         self.portable = False
         if location:
             self.watch(location)
-        self.table: _ChunkTable | None = None
+        self.table: ChunkTable | None = None
         self.empty = not (dataset.id.get_storage_size() or dataset.is_virtual or dataset.external)
-        if self.chunks and dataset.id.get_num_chunks() < math.prod(_chunk_counts(dataset)):
-            self.table = _ChunkTable(dataset)
+        if self.chunks and dataset.id.get_num_chunks() < math.prod(chunk_counts(dataset)):
+            self.table = ChunkTable(dataset)
+            self.index_bytes = self.table.peak_bytes
+        if dataset.external:
+            self._watch_raw_files(dataset)
         self.complete = not (self.table or self.empty)
+
+    def _watch_raw_files(self, dataset: h5py.Dataset) -> None:
+        """HDF5 reads what external storage lacks as zeros."""
+        if self.remote:
+            raise UnsupportedDataError(
+                f"{self.name} is stored in raw files beside it; copy them all to a local disk"
+            )
+        prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())
+        left = dataset.size * dataset.id.get_type().get_size()
+        for name, offset, size in dataset.external:
+            if not (size := min(size, left)):
+                continue
+            left, path = left - size, os.path.join(prefix, name)
+            raw = LocalLocation(os.path.abspath(path))
+            if not raw.exists():
+                raise ReadError(
+                    f"{self.name} is stored in {raw.name}, which is lost. Put it back, or set "
+                    "HDF5_EXTFILE_PREFIX to its folder before Python starts"
+                )
+            if (stamp := raw.stamp())[0] < offset + size:
+                raise raw.truncated(offset + size)
+            self.linked = [*self.linked, (raw, stamp)]
+            self.portable &= os.path.isabs(path)  # a worker may have another working folder
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"handle": None}
@@ -261,7 +263,9 @@ class Hdf5Dataset(Array):
             return self.handle
         if self.location is None:
             raise ReadError(f"{self.name} belongs to an h5py file that has been closed")
-        return session.enter_context(_open_for_reading(self.location))[self.path]
+        dataset = session.enter_context(_open_for_reading(self.location))[self.path]
+        session.enter_context(small_metadata_cache(dataset))
+        return dataset
 
     def written(self, box: Box, session: Session) -> bool:
         return any(map(self.table.find, self.chunks_in(box))) if self.table else not self.empty
@@ -275,11 +279,15 @@ class Hdf5Dataset(Array):
             session.tally.absent_chunks += self.empty
         session.tally.values += self.touched(box)
         try:
-            return _read_box(dataset, box)
+            values = _read_box(dataset, box)
         except OSError as error:
             lacking = [code for code in _filter_codes(dataset) if not h5py.h5z.filter_avail(code)]
             reason = f"the plugin for HDF5 filter {lacking[0]} is missing" if lacking else error
             raise ReadError(f"{self.name}: {box_text(box)} cannot be decoded: {reason}") from None
+        if session.tally.checksums and self.remote:  # a server need not give a time stamp
+            place = self.token, *(part.start for part in box), *values.shape
+            session.tally.checksums.note(place, values.reshape(-1).view(np.uint8))
+        return values
 
     def read_bytes(self, size: Sequence[int], threads: int) -> int:
         held = 2 * super().read_bytes(size, threads) + 2**23
@@ -302,10 +310,13 @@ def _virtual(dataset: h5py.Dataset, name: str, location: Location | None, nested
     if mappings.sources:
         by_h5py.rest_on(mappings.sources)
         by_h5py.portable &= location is not None
-        by_h5py.complete = True  # HDF5 does not tell what it filled in
+    by_h5py.linked = [
+        *by_h5py.linked,
+        *(s for m in mappings.members for s in (*m.stamps, *m.linked)),
+    ]
     if nested or not mappings.simple:
-        return by_h5py
-    return VirtualArray(by_h5py, _fill_value(dataset), mappings.placements)
+        return AssembledArray(by_h5py, mappings.fills)
+    return VirtualArray(by_h5py, fill_value(dataset), mappings.placements)
 
 
 def describe(

@@ -25,6 +25,7 @@ class Location(ABC):
 
     remote = False
     portable = True  # whether another process can use it
+    listable = True  # whether `stamps_below` can find the files in it
     seekable = True  # whether reading a range of a file in it costs only that range
 
     @property

@@ -2,12 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from ..errors import DataError, listing
+from ..errors import DataError, ReadError, listing
 from .arrays import Array
+
+_MAY_HOLD_DATA = ("", "NXroot", "NXentry", "NXsubentry")
+
+
+class LostLinkError(ReadError):
+    """A link cannot be followed. That is no absence, since it may be the array that is meant."""
 
 
 class Node(ABC):
@@ -73,8 +80,11 @@ class Node(ABC):
     def walk(self, depth: int = 12) -> Iterator["Node"]:
         """This node and all below it. The depth limit ends cycles of links."""
         yield self
-        for child in self.children() if depth else ():
-            yield from child.walk(depth - 1)
+        for key in self.keys() if depth else ():
+            # NeXus files are often copied without the masks and logs that they link to.
+            with suppress(*[LostLinkError] * (self.text("NX_class") not in _MAY_HOLD_DATA)):
+                child = self.child(key)
+                yield from child.walk(depth - 1) if child else ()
 
     def below(self, key: str) -> str:
         return f"{self.path}/{key}".lstrip("/")

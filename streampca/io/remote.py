@@ -3,9 +3,13 @@
 import glob
 import io
 import re
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from email.utils import mktime_tz, parsedate_tz
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -24,9 +28,12 @@ ATTEMPTS = 7
 PATIENCE_SECONDS = 90  # after which no attempt is begun
 SILENCE_SECONDS = 30  # after which an HTTP request counts as failed
 
+# fsspec's caches would show a file to one thread while another is still downloading it.
+_DOWNLOADS = [threading.Lock() for _ in range(4 * REQUESTS_IN_FLIGHT)]
+
 
 def is_url(text: str) -> bool:
-    return bool(re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", text))
+    return bool(re.match(r"(\w+::)*[a-zA-Z][a-zA-Z0-9+.-]+://", text))
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -57,26 +64,85 @@ def _may_pass(error: BaseException) -> bool:
     return not (_is_absence(error) or isinstance(error, final) or refused)
 
 
+def _asked_pause(error: BaseException) -> float:
+    """The seconds that a server's Retry-After asks for, as a number or as a date."""
+    headers = getattr(error, "headers", None) or getattr(error.__cause__, "headers", None) or {}
+    asked = headers.get("Retry-After", "")
+    if date := parsedate_tz(asked):
+        now = parsedate_tz(headers.get("Date"))  # by the server's own clock
+        return max(0, mktime_tz(date) - (mktime_tz(now) if now else time.time()))
+    return float(asked) if asked.isdecimal() else 0
+
+
+def _origin(system: Any) -> Any:
+    """The file system behind any caches, which garble sizes and take failures for absence."""
+    from fsspec.implementations.cached import CachingFileSystem
+
+    return _origin(system.fs) if isinstance(system, CachingFileSystem) else system
+
+
+def _with_defaults(protocol: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {"use_listings_cache": False, **given}
+    if protocol in ("http", "https"):
+        from aiohttp import ClientTimeout
+
+        # By default a stalled request waits five minutes, and a slow one gets no longer.
+        timeout = ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
+        client = settings.get("client_kwargs") or {}
+        return {**settings, "client_kwargs": {"timeout": timeout, **client}}
+    if protocol in ("s3", "s3a"):
+        # By default s3fs opens ten connections, and asks each chunk's size before reading it.
+        config = {"max_pool_connections": 4 * REQUESTS_IN_FLIGHT}
+        config |= settings.get("config_kwargs") or {}
+        return {"max_concurrency": 1, **settings, "config_kwargs": config}
+    return settings
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class RemoteLocation(Location):
+    """`url` may be a chain, such as `simplecache::s3://a/x.h5` or `zip://x.h5::s3://a/b.zip`."""
+
     url: str = field(repr=False)
     options: Mapping[str, Any] = field(repr=False)
     remote = True
 
     @property
+    def _links(self) -> list[str]:
+        return re.split(r"::(?=(?:\w+::)*[a-zA-Z][\w+.-]*://)", self.url)
+
+    @property
     def is_http(self) -> bool:
-        return self.url.startswith(("http://", "https://"))
+        return bool(re.match(r"(\w+::)*https?://", self.url))
+
+    @property
+    def listable(self) -> bool:  # type: ignore[override]
+        return not self.is_http
 
     @property
     def name(self) -> str:
-        return re.sub(r"://[^/]*@", "://", self._around_query()[0])
+        bare = (link.partition("?")[0] if link.startswith("http") else link for link in self._links)
+        return re.sub(r"://[^/]*@", "://", "::".join(bare))
+
+    @property
+    def is_glob(self) -> bool:
+        return any(map(glob.has_magic, self._around_query()[0].split("/")[self._path_start :]))
+
+    @property
+    def _path_start(self) -> int:
+        """Which of the parts between slashes is the first. A path in an archive has no host."""
+        return 2 if self._around_query()[1] == "::" else 3
 
     def _around_query(self) -> tuple[str, str, str]:
-        return self.url.partition("?") if self.is_http else (self.url, "", "")
+        """The URL up to the end of the file's own path, and what follows that."""
+        if self.is_http:
+            return self.url.partition("?")
+        links = self._links
+        end = next(at for at, link in enumerate(links, 1) if "://" in link)
+        return "::".join(links[:end]), "::" * (end < len(links)), "::".join(links[end:])
 
     def child(self, key: str) -> "RemoteLocation":
         base, mark, query = self._around_query()
-        return replace(self, url=f"{base.rstrip('/')}/{key}{mark}{query}")
+        return replace(self, url=f"{base.removesuffix('/')}/{key}{mark}{query}")
 
     def _scrub(self, text: str) -> str:
         in_url = re.findall(r"://[^/:]*:([^/]*)@", self.url) + re.findall(r"=([^&]+)", self.url)
@@ -91,23 +157,15 @@ class RemoteLocation(Location):
         reason = f"HTTP {status}" if status else f"{type(cause).__name__}: {cause}"
         refused = status in (401, 403) or isinstance(error, PermissionError)
         remedy = ". Check the credentials in storage_options" * refused
+        if pause := _asked_pause(error):
+            remedy = f". The server asks for a pause of {pause:.0f} s; run the call again after it"
         return ReadError(f"{self.name} could not be fetched: {self._scrub(reason)}{remedy}")
 
     def _settings(self) -> dict[str, Any]:
-        settings = {"use_listings_cache": False, **self.options}
-        if self.is_http:
-            from aiohttp import ClientTimeout
-
-            # By default a stalled request waits five minutes, and a slow one gets no longer.
-            timeout = ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
-            given = settings.get("client_kwargs") or {}
-            return {**settings, "client_kwargs": {"timeout": timeout, **given}}
-        if self.url.startswith(("s3://", "s3a://")):
-            # By default s3fs opens ten connections, and asks each chunk's size before reading it.
-            config = {"max_pool_connections": 4 * REQUESTS_IN_FLIGHT}
-            config |= settings.get("config_kwargs") or {}
-            return {"max_concurrency": 1, **settings, "config_kwargs": config}
-        return settings
+        protocol = self._links[-1].partition("://")[0]
+        if len(self._links) == 1:
+            return _with_defaults(protocol, self.options)
+        return {**self.options, protocol: _with_defaults(protocol, self.options.get(protocol, {}))}
 
     def _request(self, call: Callable[[Any, str], T]) -> T:
         """`call(filesystem, path)`, tried again while it fails in a way that may pass."""
@@ -116,11 +174,19 @@ class RemoteLocation(Location):
             from fsspec.core import url_to_fs
 
             system, path = url_to_fs(self.url, **self._settings())
+            backoff = tenacity.wait_random_exponential(0.05, max=4)
+
+            def asked(state: Any) -> float:
+                return _asked_pause(state.outcome.exception())
+
+            def give_up(state: Any) -> bool:
+                late = state.seconds_since_start + state.upcoming_sleep > PATIENCE_SECONDS
+                return bool(late or (state.attempt_number >= ATTEMPTS and not asked(state)))
+
             return tenacity.Retrying(
                 retry=tenacity.retry_if_exception(_may_pass),
-                stop=tenacity.stop_after_attempt(ATTEMPTS)
-                | tenacity.stop_after_delay(PATIENCE_SECONDS),
-                wait=tenacity.wait_random_exponential(0.05),
+                stop=give_up,
+                wait=lambda state: asked(state) + backoff(state),
                 reraise=True,
             )(call, system, path)
         except ImportError as error:
@@ -138,9 +204,22 @@ class RemoteLocation(Location):
     ) -> Bytes:
         if size == 0:
             return np.empty(0, np.uint8)
+        chained = len(self._links) > 1
+        if chained and start < 0:
+            start = max(0, self.stamp()[0] + start)
         end = None if size is None or start < 0 else start + size
         limits = {"start": start, "end": end} if start or end else {}
-        data = self._request(lambda system, path: system.cat_file(path, **limits))
+
+        def fetch(system: Any, path: str) -> Any:
+            try:
+                with _DOWNLOADS[hash(path) % len(_DOWNLOADS)] if chained else nullcontext():
+                    return system.cat_file(path, **limits)
+            except FileNotFoundError:
+                if not chained or _origin(system).info(path)["type"] != "file":
+                    raise
+                raise OSError("it is there, but was not served") from None
+
+        data = self._request(fetch)
         if size is not None and len(data) > size and start:
             raise ReadError(f"the server of {self.name} ignores range requests, which this needs")
         return np.frombuffer(data, np.uint8)[:size]
@@ -158,7 +237,7 @@ class RemoteLocation(Location):
         """The names in this folder, and whether each is a folder."""
 
         def entries(system: Any, path: str) -> list[Any]:
-            found = system.ls(path, detail=True)
+            found = _origin(system).ls(path, detail=True)
             return [entry for entry in found if entry["name"].rstrip("/") != path.rstrip("/")]
 
         names = {
@@ -176,8 +255,8 @@ class RemoteLocation(Location):
         """fsspec's own would pass over a folder that it failed to list, and so lose its files."""
         base, mark, query = self._around_query()
         parts = base.rstrip("/").split("/")
-        first = next(at for at in range(3, len(parts)) if glob.has_magic(parts[at]))
-        root = replace(self, url="/".join(parts[:first]) + mark + query)
+        first = next(at for at in range(self._path_start, len(parts)) if glob.has_magic(parts[at]))
+        root = replace(self, url="/".join([*parts[:first], ""]) + mark + query)
         return list({found.url: found for found in root._matches(parts[first:])}.values())
 
     def _matches(self, parts: Sequence[str]) -> Iterator["RemoteLocation"]:
@@ -200,11 +279,11 @@ class RemoteLocation(Location):
                 yield from self.child(name)._matches(rest)
 
     def stamp(self) -> tuple[Any, ...]:
-        return _stamp(self._request(lambda system, path: system.info(path)))
+        return _stamp(self._request(lambda system, path: _origin(system).info(path)))
 
     def stamps_below(self) -> Iterator[Any]:
-        if not self.is_http:  # which has no listing
-            found = self._request(lambda system, path: system.find(path, detail=True))
+        if self.listable:
+            found = self._request(lambda system, path: _origin(system).find(path, detail=True))
             yield from ((name, _stamp(found[name])) for name in sorted(found))
 
 

@@ -1,7 +1,8 @@
 """CSR and CSC matrices whose three arrays may be anywhere."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from ..kernels import sparse
 from ..kernels.blocks import Matrix
 from ..kernels.dense import row_slices
 from ..sizes import ceil_div, round_up
-from .arrays import Array, Session, cells, largest_step
+from .arrays import Array, Session, Tally, cells, cut, largest_step
 from .memory import MemoryArray
 from .parts import Edges, Limits, Part, Rows, Wanted
 
@@ -29,10 +30,15 @@ class _Lines(NamedTuple):
 
 
 class _Forward:
-    """Reads rising ranges of a 1-D array, decoding each chunk once though ranges end mid-chunk."""
+    """Reads rising ranges of a 1-D array, decoding each chunk once though ranges end mid-chunk.
 
-    def __init__(self, array: Array, session: Session) -> None:
-        self.array, self.session = array, session
+    `on_absent` is given each absent chunk that is met.
+    """
+
+    def __init__(
+        self, array: Array, session: Session, on_absent: Callable[[Array, slice], None]
+    ) -> None:
+        self.array, self.session, self.on_absent = array, session, on_absent
         self.start, self.held = 0, np.empty(0, array.dtype)
 
     def take(self, start: int, stop: int) -> np.ndarray:
@@ -43,16 +49,24 @@ class _Forward:
             kept = self.held[start - self.start :] if self.start <= start < end else self.held[:0]
             ticks, first = self.array.grid[0], start + len(kept)
             last = min(ticks[cells(ticks, slice(first, stop)).stop], self.array.shape[0])
+            absent = self.session.tally.absent_chunks
             fresh = self.array.read((slice(first, last),), self.session)
             # A stored array's buffer is reused.
             copied = len(kept) or not isinstance(self.array, MemoryArray)
             self.start, self.held = start, np.concatenate([kept, fresh]) if copied else fresh
+            if self.session.tally.absent_chunks > absent:
+                for chunk in cut(self.array.chunk_grid[0], slice(first, last)):
+                    if not self.array.written((chunk,), self.session):
+                        self.on_absent(self.array, chunk)
         return self.held[start - self.start : stop - self.start]
 
 
 @dataclass(frozen=True, eq=False)
 class SparsePart(Part):
-    """`by_rows` says that `indptr` runs along the rows. Nothing that the arrays hold is trusted."""
+    """`by_rows` says that `indptr` runs along the rows. Nothing that the arrays hold is trusted.
+
+    Unless `guarded`, every absent chunk is read as the fill value.
+    """
 
     name: str
     shape: tuple[int, int]
@@ -60,6 +74,7 @@ class SparsePart(Part):
     data: Array
     indices: Array
     indptr: Array
+    guarded: bool = field(default=True, kw_only=True)
     sparse = True
 
     def __post_init__(self) -> None:
@@ -100,6 +115,41 @@ class SparsePart(Part):
         average = rows * self.stored_values // max(1, self.shape[0])
         return min(self.stored_values, average + average // 4 + 1)
 
+    def _may_be_zeros(self, array: Array, chunk: slice) -> bool:
+        """Whether an absent chunk is one that a whole matrix leaves out, for being all zeros.
+
+        That takes empty lines at the start, or entries that are each the first of their line.
+        """
+        if array is self.data:
+            return False
+        with Session() as session:
+
+            def bound(line: int) -> int:
+                return int(self.indptr.read((slice(line, line + 1),), session)[0])
+
+            lines = range(self.indptr.shape[0])
+            first = bisect_left(lines, chunk.start if array is self.indices else 1, key=bound)
+            if array is self.indices:
+                last = bisect_left(lines, chunk.stop, key=bound)
+                starts = self.indptr.read((slice(first, last),), session) if first < last else ()
+                return len(np.unique(starts)) == chunk.stop - chunk.start
+            if first == len(lines):
+                return not self.stored_values
+            if first < chunk.stop or bound(first) > min(self._lines[1], self.stored_values):
+                return False
+            # Lines whose bounds are lost run together, and so repeat their indices.
+            line = self.indices.read((slice(0, bound(first)),), session)
+            return len(np.unique(line)) == len(line)
+
+    def _refuse_lost(self, array: Array, chunk: slice) -> None:
+        if self.guarded and not (array.omits_fill and self._may_be_zeros(array, chunk)):
+            array.verify()  # a store that has gone is the better explanation
+            raise ReadError(
+                f"{array.name}: entries {chunk.start} to {chunk.stop - 1} have no stored chunk, so "
+                "they are lost, or are all the fill value. Copy the file again, or pass "
+                'unwritten="fill" to read them as the fill value'
+            )
+
     def _stored_lines(
         self,
         start: int,
@@ -110,10 +160,11 @@ class SparsePart(Part):
         wanted: Wanted,
     ) -> Iterator[_Lines]:
         # Only `data` counts towards the passes made.
-        uncounted = session.keep(self, lambda: session.enter_context(Session(session.space)))
+        tally = Tally(checksums=session.tally.checksums)
+        uncounted = session.keep(self, lambda: session.enter_context(Session(session.space, tally)))
         uncounted.tally.absent_chunks = 0
-        data = _Forward(self.data, session)
-        indices, indptr = _Forward(self.indices, uncounted), _Forward(self.indptr, uncounted)
+        data = _Forward(self.data, session, self._refuse_lost)
+        indices, indptr = (_Forward(each, uncounted, self._refuse_lost) for each in self.arrays[1:])
         while start < stop:
             bounds = indptr.take(start, min(start + most_lines, stop) + 1).astype(np.int64)
             wrong = (np.diff(bounds) < 0) | (bounds[:-1] < 0) | (bounds[1:] > self.stored_values)

@@ -1,8 +1,11 @@
 """HDF5 virtual datasets. HDF5 reads a lost source as fill, with no error, so each one is opened."""
 
+import glob
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import h5py
@@ -12,6 +15,13 @@ from ..errors import ReadError
 from .arrays import Array, Box, Session, Ticks, cells, extent, largest_step
 
 Describe = Callable[[h5py.Dataset, str], Array]
+
+NUMBER = "\x01"  # stands for a series' %b in a name whose %% have been undone
+
+
+def fill_value(dataset: h5py.Dataset) -> Any:
+    defined = dataset.id.get_create_plist().fill_value_defined()
+    return 0 if defined == h5py.h5d.FILL_VALUE_UNDEFINED else dataset.fillvalue
 
 
 def _long_axes(box: Box) -> list[int]:
@@ -51,11 +61,16 @@ class Placement(NamedTuple):
 
 
 class Mappings(NamedTuple):
-    """`simple` says that `placements` describe the whole dataset."""
+    """`simple` says that `placements` describe the whole dataset.
+
+    `members` are the sources of numbered series, and `fills` what HDF5 gives for values it lacks.
+    """
 
     sources: list[Array]
+    members: list[Array]
     placements: list[Placement]
     simple: bool
+    fills: list[Any]
 
 
 def _source_paths(dataset: h5py.Dataset, name: str) -> Iterator[str]:
@@ -81,6 +96,42 @@ def _box(space: Any, shape: Sequence[int]) -> Box | None:
     if any(c > 1 and s != b for s, c, b in zip(strides, counts, blocks, strict=True)):
         return None
     return tuple(slice(s, s + c * b) for s, c, b in zip(starts, counts, blocks, strict=True))
+
+
+def _count(space: Any, shape: Sequence[int]) -> int:
+    """How many values of an array a selection takes, which may reach past it without limit."""
+    if space.get_select_type() == h5py.h5s.SEL_ALL:
+        return math.prod(shape)
+    if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
+        return int(space.get_select_npoints())
+    total = 1
+    for size, start, stride, count, block in zip(
+        shape, *space.get_regular_hyperslab(), strict=False
+    ):
+        whole, rest = divmod(max(0, size - start), max(stride, block))
+        total *= min(count * block, whole * block + min(rest, block))
+    return total
+
+
+def _unescaped(name: str) -> str:
+    return "%".join(part.replace("%b", NUMBER) for part in name.split("%%"))
+
+
+def _series_length(dataset: h5py.Dataset, file_name: str, path: str) -> int:
+    """Up to the last member that exists. HDF5 stops, without a word, at the first that does not."""
+    names: list[str] = []
+    if NUMBER in file_name:
+        for place in _source_paths(dataset, file_name):
+            names += glob.glob(glob.escape(place).replace(NUMBER, "[0-9]*"))
+    else:
+        found = next(filter(os.path.isfile, _source_paths(dataset, file_name)), None)
+        with h5py.File(found) if found else nullcontext(dataset.file) as file:
+            file.visit_links(names.append)
+    pattern = file_name if NUMBER in file_name else path
+    parts = pattern[pattern.rfind("/", 0, pattern.index(NUMBER)) + 1 :].split(NUMBER)
+    ending = "(0|[1-9][0-9]*)".join(map(re.escape, parts))
+    numbers = (re.search(rf"(?:^|[/\\]){ending}$", name) for name in names)
+    return 1 + max((int(number[1]) for number in numbers if number), default=-1)
 
 
 def _open_source(
@@ -114,21 +165,73 @@ def _placement(source: Array, inside: Box, target: Box, dtype: np.dtype) -> Plac
 
 def virtual_mappings(dataset: h5py.Dataset, name: str, describe: Describe) -> Mappings:
     sources: dict[tuple[str, str], Array] = {}
+    members: list[Array] = []
     placements: list[Placement | None] = []
+    fills, supplied = [], 0
+
+    def describe_source(item: h5py.Dataset, label: str) -> Array:
+        array = describe(item, label)
+        if not array.complete:
+            fills.extend(array.fills if isinstance(array, AssembledArray) else [fill_value(item)])
+        return array
+
     for target_space, file_name, path, source_space in dataset.virtual_sources():
-        if "%b" in (file_name + path).replace("%%", ""):
-            placements.append(None)  # an open-ended series, which ends at its first absent member
-            continue
-        key = file_name.replace("%%", "%"), path.replace("%%", "%")
-        if key not in sources:
-            sources[key] = _open_source(dataset, name, *key, describe)
-        source = sources[key]
-        inside, target = _box(source_space, source.shape), _box(target_space, dataset.shape)
-        placements.append(
-            _placement(source, inside, target, dataset.dtype) if inside and target else None
-        )
+        key = _unescaped(file_name), _unescaped(path)
+        if NUMBER in "".join(key):
+            numbers = range(_series_length(dataset, *key))
+            names = ([part.replace(NUMBER, str(number)) for part in key] for number in numbers)
+            used = [_open_source(dataset, name, file, at, describe_source) for file, at in names]
+            members += used
+            placements.append(None)
+        else:
+            if key not in sources:
+                sources[key] = _open_source(dataset, name, *key, describe_source)
+            used = [source := sources[key]]
+            inside, target = _box(source_space, source.shape), _box(target_space, dataset.shape)
+            placements.append(
+                _placement(source, inside, target, dataset.dtype) if inside and target else None
+            )
+        offered = sum(_count(source_space, each.shape) for each in used)
+        supplied += min(offered, _count(target_space, dataset.shape))
+    if supplied < dataset.size:
+        fills.append(fill_value(dataset))
     simple = bool(placements) and all(placements)
-    return Mappings(list(sources.values()), list(filter(None, placements)), simple)
+    return Mappings(list(sources.values()), members, list(filter(None, placements)), simple, fills)
+
+
+class AssembledArray(Array):
+    """A virtual dataset that HDF5 puts together, which does not tell what it filled in.
+
+    So where parts are known to be lacking, a sample of nothing but `fills` counts as unwritten.
+    """
+
+    def __init__(self, whole: Array, fills: Sequence[Any]) -> None:
+        self.whole, self.name, self.shape, self.dtype = whole, whole.name, whole.shape, whole.dtype
+        self.rest_on([whole])
+        self.fills, self.complete = list(np.unique(np.array(fills).astype(self.dtype))), not fills
+
+    @property
+    def chunk_grid(self) -> tuple[Ticks, ...]:
+        return self.grid
+
+    def _filled(self, values: np.ndarray) -> np.ndarray:
+        filled = np.zeros(values.shape, bool)
+        for fill in self.fills:
+            filled |= values == fill if fill == fill else np.isnan(values)
+        return filled
+
+    def written(self, box: Box, session: Session) -> bool:
+        counted, values = session.tally.values, self.whole.read(box, session)
+        session.tally.values = counted
+        return not self._filled(values).all()
+
+    def read(self, box: Box, session: Session) -> np.ndarray:
+        values = self.whole.read(box, session)
+        session.tally.absent_chunks += not self.complete and bool(self._filled(values).any())
+        return values
+
+    def read_bytes(self, size: Sequence[int], threads: int) -> int:
+        return self.whole.read_bytes(size, threads) + 2 * math.prod(size)
 
 
 def _uncovered(size: Sequence[int], boxes: Sequence[Box]) -> int:

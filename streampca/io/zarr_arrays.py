@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,15 @@ import numpy as np
 from ..errors import ReadError, UnsupportedDataError
 from . import codecs
 from .arrays import Array, Box, Session, Ticks, box_text, cut, extent, largest_step, regular_grid
+from .checksums import checksum
 from .chunks import ChunkedArray, Stored, is_present
 from .locations import Location
+from .remote import REQUESTS_IN_FLIGHT
 from .zarr_metadata import (
     Layout,
     Metadata,
     Sharding,
+    check_understood,
     dtype_of,
     file_grid,
     fill_value,
@@ -45,10 +49,20 @@ def _shard_index(shard: Location, sharding: Sharding) -> np.ndarray | None:
     return data.view("<u8").reshape(*sharding.per_shard, 2)
 
 
+def _version(file: Location) -> Any:
+    """A file's stamp or, where that is a size alone, its checksum."""
+    try:
+        stamp = file.stamp()
+        return stamp if stamp[1] else checksum(file.read())
+    except FileNotFoundError:
+        return None
+
+
 class _InStore(Array):
     """What both readers know: where each chunk is."""
 
-    complete = False
+    complete = stamped = False
+    omits_fill = True
     codecs: Sequence[str] = ()
 
     def __init__(self, name: str, location: Location, document: str, metadata: Metadata) -> None:
@@ -57,7 +71,8 @@ class _InStore(Array):
         self.watch(location.child(document))
         self.prefix, self.separator = key_format(metadata)
         self.sharding = sharding = sharding_of(metadata)
-        self.ticks = regular_grid(self.shape, sharding.chunks) if sharding else file_grid(metadata)
+        self.files = file_grid(metadata)
+        self.ticks = regular_grid(self.shape, sharding.chunks) if sharding else self.files
 
     @property
     def chunk_grid(self) -> tuple[Ticks, ...]:
@@ -84,7 +99,13 @@ class _InStore(Array):
 
     def fingerprint(self) -> Iterator[Any]:
         yield from super().fingerprint()
-        yield from self.location.stamps_below()
+        if self.location.listable:
+            yield from self.location.stamps_below()
+            return
+        indexes = itertools.product(*(range(len(ticks) - 1) for ticks in self.files))
+        with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
+            while some := list(itertools.islice(indexes, 8 * REQUESTS_IN_FLIGHT)):
+                yield from pool.map(_version, map(self._file, some))
 
 
 class ZarrChunks(_InStore, ChunkedArray):
@@ -99,19 +120,23 @@ class ZarrChunks(_InStore, ChunkedArray):
 class _Files(dict[str, Any]):
     """A location as the mapping behind a `MemoryStore`, so that zarr-python reads through us."""
 
-    def __init__(self, location: Location) -> None:
-        self.location = location
+    def __init__(self, array: _InStore, session: Session) -> None:
+        self.location, self.token = array.location, array.token
+        self.checksums = session.tally.checksums
         self.absent: set[str] = set()
 
     def __missing__(self, key: str) -> Any:
         from zarr.core.buffer import cpu
 
-        file = self.location.child(key)
+        file, data = self.location.child(key), None
         try:
             data = file.read()
         except FileNotFoundError:
             self.absent.add(key)
-            raise KeyError(key) from None
+        if self.checksums:
+            self.checksums.note((self.token, *key.encode()), data)
+        if data is None:
+            raise KeyError(key)
         if not len(data):  # zarr-python would read an empty shard as fill
             raise ReadError(f"{file.name} is truncated: it is empty")
         self[key] = cpu.Buffer.from_array_like(data)
@@ -128,7 +153,7 @@ class ZarrLibraryArray(_InStore):
         stages = [metadata.get(key) for key in ("filters", "compressor", "codecs")]
         if "pickle" in json.dumps(stages):
             raise UnsupportedDataError(f"{name} holds pickles, which could run code if loaded")
-        self.grid, self.version = file_grid(metadata), metadata["zarr_format"]
+        self.grid, self.version = self.files, metadata["zarr_format"]
         self.file_bytes = math.prod(map(largest_step, self.grid)) * self.dtype.itemsize
 
     def _decode(self, box: Box, files: _Files) -> np.ndarray:
@@ -147,7 +172,7 @@ class ZarrLibraryArray(_InStore):
         return values
 
     def read(self, box: Box, session: Session) -> np.ndarray:
-        files = _Files(self.location)
+        files = _Files(self, session)
         try:
             values = self._decode(box, files)
         except ReadError:
@@ -173,6 +198,7 @@ class ZarrLibraryArray(_InStore):
 
 def open_array(name: str, location: Location, document: str, metadata: Metadata) -> Array:
     """The fastest reader that fully understands an array's layout."""
+    check_understood(name, metadata)
     dtype = dtype_of(metadata)
     layout = layout_of(metadata, dtype) if dtype.kind in "biuf" and metadata["shape"] else None
     # Reading a deflated zip member by range would inflate it once for every chunk in it.

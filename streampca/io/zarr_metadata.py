@@ -8,11 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import UnsupportedDataError, listing
 from . import codecs
 from .arrays import Ticks, largest_step, regular_grid
 
 Metadata = dict[str, Any]
 _BYTE_CODECS = ("zlib", "gzip", "zstd", "blosc", "lz4", "crc32c")
+_V3_FIELDS = {
+    "zarr_format", "node_type", "attributes", "consolidated_metadata", "shape", "data_type",
+    "chunk_grid", "chunk_key_encoding", "fill_value", "codecs", "storage_transformers",
+    "dimension_names",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,21 @@ def _named(entry: Any) -> tuple[str, Metadata]:
     if isinstance(entry, str):
         return entry, {}
     return entry["name"], entry.get("configuration", {})
+
+
+def check_understood(name: str, metadata: Metadata) -> None:
+    """In Zarr v3 an unknown field may change what the values mean, unless it says otherwise."""
+    unknown = [
+        repr(key)
+        for key, value in metadata.items()
+        if key not in _V3_FIELDS
+        and not (isinstance(value, dict) and value.get("must_understand") is False)
+    ]
+    if unknown and metadata.get("zarr_format") == 3:
+        raise UnsupportedDataError(
+            f"{name} has the Zarr extension {listing(unknown)}, which a reader must understand and "
+            "streampca does not. Read it with the program that wrote it, and pass that array"
+        )
 
 
 def dtype_of(metadata: Metadata) -> np.dtype:

@@ -18,7 +18,7 @@ from .arrays import Array
 from .locations import Bytes, Location
 from .nodes import Node
 from .zarr_arrays import METADATA_FILES, open_array
-from .zarr_metadata import Metadata, dtype_of, fill_value
+from .zarr_metadata import Metadata, check_understood, dtype_of, fill_value
 
 __all__ = ["METADATA_FILES", "StoreLocation", "ZarrNode"]
 
@@ -49,6 +49,8 @@ class ZarrNode(Node):
             ):
                 raise ReadError(f"{self.name} has Zarr metadata with the impossible shape {shape}")
             self.shape, self.dtype = tuple(shape), dtype_of(metadata)
+        else:  # an array is checked only if it is read
+            check_understood(self.name, metadata)
 
     @classmethod
     def at(
@@ -86,7 +88,7 @@ class ZarrNode(Node):
     def keys(self) -> list[str]:
         if self.shape is not None:
             return []
-        if getattr(self.location, "is_http", False):
+        if not self.location.listable:
             # There is no listing, so only the consolidated copy knows.
             joint = self.metadata.get("consolidated_metadata")
             joint = joint or _read_json(self.location.child(".zmetadata"))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import DataError, NotFoundError, ReadError, listing
+from ...errors import DataError, NotFoundError, listing
 from ..arrays import Array
 from ..labels import Coordinate, Packing
 from ..nodes import Node
@@ -63,8 +63,6 @@ def catalogue(nodes: Sequence[Node]) -> str:
 def lookup(root: Node, dataset: str) -> Node:
     if node := root.get(dataset):
         return node
-    if target := getattr(root, "dead_link", lambda _: None)(dataset):
-        raise ReadError(f"{root.name}: {dataset!r} is a link to {target}, which is lost")
     raise DatasetNotFoundError(
         f"{root.name} has no dataset {dataset!r}; it has {catalogue(list(matrices(root)))}"
     )

@@ -113,7 +113,7 @@ def stats(data: Any, **options: Unpack[StatsKeywords]) -> Stats:
     if not len(total.low):
         raise DataError(f"{first.name} has no rows{' of positive weight' * bool(total.rows)}")
     moments = total.variances.moments
-    spare = np.subtract(moments.weight, model.ddof)
+    spare = moments.divisor(model.ddof)
     return Stats(
         mean=np.where(np.greater(moments.weight, 0), moments.mean, np.nan),
         var=np.maximum(total.variances.squares, 0) / np.where(spare > 0, spare, np.nan),

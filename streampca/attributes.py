@@ -1,6 +1,8 @@
 """What can be read from a `StreamingPCA`: its options, and its results."""
 
-from dataclasses import fields
+import copy
+from contextlib import AbstractContextManager
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -8,28 +10,62 @@ import numpy as np
 from . import streams
 from .errors import NotFittedError, OptionError
 from .fitting import Fitted
+from .kernels.dense import read_only
 from .model import Info, Model
 from .options import ModelOptions
 
 Array = np.ndarray
 
 
+def _copied(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(item if callable(item) else _copied(item) for item in value)
+    try:
+        return copy.deepcopy(value)
+    except TypeError:  # an open dataset
+        return np.array(value)
+
+
+def unshared(options: ModelOptions) -> ModelOptions:
+    """The same options, in arrays and dicts that nobody else holds."""
+    changeable = {
+        name: _copied(value)
+        for name, value in vars(options).items()
+        if not isinstance(value, str | int | float | None)
+    }
+    duplicate = copy.copy(options)  # not made anew, which would check it again
+    vars(duplicate).update(changeable)
+    return duplicate
+
+
 def _option(name: str) -> Any:
     def refuse(self: "Attributes", value: object) -> None:
         raise OptionError(f"{name} is fixed once a model is made; make a new StreamingPCA")
 
-    return property(lambda self: getattr(self.options, name), refuse, doc=f"The option `{name}`.")
+    return property(
+        lambda self: _copied(getattr(self._options, name)), refuse, doc=f"The option `{name}`."
+    )
 
 
 def _result(name: str, doc: str) -> Any:
-    return property(lambda self: getattr(self._model, name), doc=doc)
+    def get(self: "Attributes") -> Any:
+        value = getattr(self._model, name)
+        return read_only(value) if isinstance(value, np.ndarray) else value
+
+    return property(get, doc=doc)
 
 
 class Attributes:
     """The read-only half of `StreamingPCA`. A stream's results are solved when first read."""
 
-    options: ModelOptions
+    _options: ModelOptions
     _fitted: Fitted | None
+    _reading: AbstractContextManager[object]  # held to read the state, and to replace `_fitted`
+
+    @property
+    def options(self) -> ModelOptions:
+        """All the model's options."""
+        return unshared(self._options)
 
     n_components = _option("n_components")
     solver = _option("solver")
@@ -49,7 +85,8 @@ class Attributes:
 
     def changed_options(self) -> dict[str, Any]:
         """The options that differ from their defaults."""
-        given = ((field, getattr(self.options, field.name)) for field in fields(ModelOptions))
+        options = self.options
+        given = ((field, getattr(options, field.name)) for field in fields(ModelOptions))
         return {f.name: v for f, v in given if type(v) is not type(f.default) or v != f.default}
 
     @property
@@ -60,7 +97,8 @@ class Attributes:
 
     @property
     def _model(self) -> Model:
-        return streams.solved(self._seen, self.options)
+        with self._reading:
+            return streams.solved(self._seen, self._options)
 
     components_: Array = _result("components", "(k, d) orthonormal rows; zero in unused features.")
     explained_variance_: Array = _result("explained_variance", "(k,) variances, largest first.")
@@ -71,7 +109,14 @@ class Attributes:
     var_: Array = _result("var", "(d,) with `ddof`, before scaling; NaN in unused features.")
     scale_: Array = _result("scale", "(d,) what each feature is divided by; ones without `scale`.")
     feature_mask_: Array = _result("feature_mask", "(d,) the features that are used.")
-    info_: Info = _result("info", "How the model was computed, and how good it is.")
+
+    @property
+    def info_(self) -> Info:
+        """How the model was computed, and how good it is."""
+        info = self._model.info
+        return (
+            info if info.residuals is None else replace(info, residuals=read_only(info.residuals))
+        )
 
     @property
     def n_components_(self) -> int:

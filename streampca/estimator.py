@@ -1,15 +1,16 @@
 """`StreamingPCA`, the class that users hold."""
 
 import copy
+import threading
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Self, Unpack
 
 import numpy as np
 
 from . import display, labelled, merging, persistence, streams
-from .attributes import Attributes
+from .attributes import Attributes, unshared
 from .errors import DataError, NotFittedError, OptionError, PrecisionError, UnsupportedDataError
 from .fitting import Fitted, fit_source
 from .io.opening import Batches, Request, open_data
@@ -61,15 +62,39 @@ class StreamingPCA(Attributes):
 
     def __init__(self, n_components: Components = "auto", **options: Unpack[ModelKeywords]) -> None:
         check_keywords(options, ModelKeywords)
-        self.options = ModelOptions(n_components, **options)
-        self._fitted = None
-        self._space = Workspace()
+        own = unshared(ModelOptions(n_components, **options))
+        self.__setstate__({"_fitted": None, "_options": own})
 
     @classmethod
     def _of(cls, fitted: Fitted | None, options: ModelOptions) -> Self:
-        pca = cls()
-        pca.options, pca._fitted = options, fitted
+        pca = cls.__new__(cls)
+        pca.__setstate__({"_fitted": fitted, "_options": options})
         return pca
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What a pickle, a copy or a file takes: no samples, and no shared state."""
+        with self._reading:
+            fitted = self._fitted
+            if fitted and fitted.state:
+                fitted = replace(fitted, state=fitted.state.finished())
+        return {**vars(self), "_fitted": fitted, "_space": None, "_feeding": None, "_reading": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._space = Workspace()
+        # Rows are added to a draft, which replaces `_fitted` in one step. So a reader never waits
+        # for a batch, and a call that fails or is interrupted leaves no trace.
+        self._feeding, self._reading = threading.RLock(), threading.RLock()
+
+    def _replace(self, fitted: Fitted) -> None:
+        with self._feeding, self._reading:
+            self._fitted = fitted
+
+    def _snapshot(self) -> Self:
+        """The results at this moment, whatever other threads add afterwards."""
+        with self._reading:
+            seen = self._seen
+            return self._of(Fitted(seen.features, seen.epsilon, self._model), self._options)
 
     def _open(self, data: Any, reading: ReadOptions, name: str = "the array") -> Source | Batches:
         expected = self._fitted.features.labels if self._fitted else None
@@ -81,8 +106,8 @@ class StreamingPCA(Attributes):
         Data that can be read again gets an exact answer, in the passes and memory that
         `streampca.plan` gives. An iterable of batches is read once, as by `partial_fit`.
         """
-        if not options and (fitted := streams.fit_directly(data, self.options)):
-            self._fitted = fitted
+        if not options and (fitted := streams.fit_directly(data, self._options)):
+            self._replace(fitted)
             return self
         reading, run = split_call(options, FitKeywords)
         self._fit(open_data(data, Request(reading)), reading, run)
@@ -90,41 +115,54 @@ class StreamingPCA(Attributes):
 
     def _fit(self, data: Source | Batches, reading: ReadOptions, run: RunOptions) -> None:
         if isinstance(data, Batches):
-            fitted = streams.add_batches(None, data, self.options, reading, run, Workspace())
-            streams.solved(fitted, self.options)  # too few rows is an error of this call
-            self._fitted = fitted
+            fitted = streams.add_batches(None, data, self._options, reading, run, Workspace())
+            streams.solved(fitted, self._options)  # too few rows is an error of this call
+            self._replace(fitted)
             return
-        fitted, error = fit_source(data, self.options, reading, run)
+        fitted, error = fit_source(data, self._options, reading, run)
         if error:
-            error.model = self._of(fitted, self.options)
+            error.model = self._of(fitted, self._options)
             raise error
-        self._fitted = fitted
+        self._replace(fitted)
 
     def partial_fit(self, data: Any, **options: Unpack[FitKeywords]) -> Self:
         """Add rows: a batch of any size, or any other data. The caller may reuse its buffer.
 
-        Products are float64. A rejected batch, or iterable of them, leaves the model as it was.
+        Products are float64. A batch, or an iterable of them, is taken whole or not at all, even
+        if the call is interrupted. Calls from several threads take turns.
         """
-        fitted = self._fitted
-        if fitted and not options and streams.takes_directly(data, fitted.features, self.options):
-            streams.add_plain(fitted, data, self.options, self._space)
-            return self
-        reading, run = split_call(options, FitKeywords)
-        opened = self._open(data, reading, "the batch")
-        add: Any = streams.add_batches if isinstance(opened, Batches) else streams.add_source
-        self._fitted = add(fitted, opened, self.options, reading, run, self._space)
+        if self._feeding._is_owned():  # type: ignore[attr-defined]
+            raise OptionError(
+                "partial_fit was called from within the same model's partial_fit; "
+                "yield that batch from the iterable instead"
+            )
+        with self._feeding:
+            own = self._options
+            draft = streams.draft_of(self._fitted, own)
+            if draft and not options and streams.takes_directly(data, draft.features, own):
+                streams.add_plain(draft, data, own, self._space)
+            else:
+                reading, run = split_call(options, FitKeywords)
+                opened = self._open(data, reading, "the batch")
+                add: Any = (
+                    streams.add_batches if isinstance(opened, Batches) else streams.add_source
+                )
+                draft = add(draft, opened, own, reading, run, self._space)
+            with self._reading:
+                self._fitted = draft
         return self
 
     def _steps_for(self, source: Source | None) -> Steps:
         model, mask = self._model, self._model.feature_mask
-        fill = model.mean[mask] if self.options.missing == "mean" else None
+        fill = model.mean[mask] if self._options.missing == "mean" else None
         bounds = None if model.bounds is None else model.bounds[:, mask]
         columns = self._seen.features.used_in(source, mask)
-        return Steps(self.options.preprocess, columns, fill, bounds)
+        return Steps(self._options.preprocess, columns, fill, bounds)
 
     def _projection(self) -> RowFunction:
-        scores = Projection.of(self._model, self.options.missing)
-        return RowFunction(scores, scores.width, self._steps_for, "scores", scores.basis.size)
+        now = self._snapshot()
+        scores = Projection.of(now._model, self._options.missing)
+        return RowFunction(scores, scores.width, now._steps_for, "scores", scores.basis.size)
 
     def transform(
         self,
@@ -184,7 +222,8 @@ class StreamingPCA(Attributes):
 
         Undoes all but `preprocess` and `clip`. Unused features are NaN.
         """
-        function, count = Reconstruction(self._model), self.n_components_
+        model = self._model
+        function, count = Reconstruction(model), len(model.components)
 
         def steps_for(source: Source | None) -> Steps:
             if source and source.shape[1] != count:
@@ -209,9 +248,10 @@ class StreamingPCA(Attributes):
         **options: Unpack[PassKeywords],
     ) -> Any:
         """(n,) each sample's squared distance from the subspace, in the scaled space."""
-        function = SquaredDistances(self._model, self.options.missing)
+        now = self._snapshot()
+        function = SquaredDistances(now._model, self._options.missing)
         size = 2 * function.basis.size
-        rows = RowFunction(function, 1, self._steps_for, "error", size, flat=True)
+        rows = RowFunction(function, 1, now._steps_for, "error", size, flat=True)
         return apply(rows, data, self._seen.features.labels, out, overwrite, options)
 
     def get_covariance(self) -> Array:
@@ -228,30 +268,28 @@ class StreamingPCA(Attributes):
 
     def to_anndata(self, adata: Any, scores: Any = None) -> None:
         """Fill obsm["X_pca"], varm["PCs"] and uns["pca"]. `scores` default to `adata`'s."""
-        scores = self.transform(adata) if scores is None else scores
-        labelled.fill_anndata(adata, scores, self._model, self._seen.features, self.options)
+        now = self._snapshot()
+        scores = now.transform(adata) if scores is None else scores
+        labelled.fill_anndata(adata, scores, now._model, now._seen.features, self._options)
 
     def save(self, path: PathLike, *, state: bool = True, overwrite: bool = False) -> None:
         """Write an HDF5 model file, atomically. Only another model file is replaced unasked.
 
         `state=False` leaves out what `partial_fit` and `merge` need, which is most of the size.
         """
-        fitted = self._seen
-        # A stream that has no results at present may have them later.
-        with suppress(NotFittedError, PrecisionError) if state else nullcontext():
-            streams.solved(fitted, self.options)
-        kept = fitted.state.finished() if state and fitted.state else None
-        persistence.save(path, replace(fitted, state=kept), self.options, overwrite)
-
-    def __copy__(self) -> Self:
-        """`partial_fit` works in place, so two models never share a state."""
-        return copy.deepcopy(self)
+        now = copy.copy(self) if state else self._snapshot()
+        fitted = now._seen
+        with suppress(NotFittedError, PrecisionError):  # a stream may have results later
+            streams.solved(fitted, self._options)
+        persistence.save(path, fitted, self._options, overwrite)
 
     def __repr__(self) -> str:
-        return display.text(self)
+        with self._reading:
+            return display.text(self)
 
     def _repr_html_(self) -> str:
-        return display.html(self)
+        with self._reading:
+            return display.html(self)
 
 
 def load(path: PathLike) -> StreamingPCA:
@@ -269,6 +307,9 @@ def merge(models: Iterable[StreamingPCA], weights: Sequence[float] | None = None
         raise OptionError(
             "merge needs a list of one or more StreamingPCA models; use streampca.load for files"
         )
-    merged = merging.merge([(model._fitted, model.options) for model in models], weights)
+    with ExitStack() as stack:
+        for model in sorted(models, key=id):  # in one order, so that two merges cannot deadlock
+            stack.enter_context(model._reading)
+        merged = merging.merge([(model._fitted, model._options) for model in models], weights)
     first = next((model for model in models if model._fitted), models[0])
-    return StreamingPCA._of(merged, first.options)
+    return StreamingPCA._of(merged, first._options)

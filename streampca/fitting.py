@@ -2,41 +2,31 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
+from . import format_1
 from .errors import ConvergenceError, GapError
-from .execution.checkpoint import Checkpoint, digest
+from .execution.checkpoint import Checkpoint
+from .execution.identity import described, digest
 from .execution.machine import Machine, blas_threads, usable_cores
 from .execution.progress import Progress
-from .execution.runner import Partial, Runner
+from .execution.runner import Runner
 from .features import Features
 from .io.atomic import check_target, local_path
 from .io.source import Source
-from .kernels.eigen import Subspace
+from .kernels.dense import read_only
 from .model import Model
 from .options import ModelOptions, ReadOptions, RunOptions
 from .planning import SOLVERS, Plan, check_width, choose, describe
 from .preprocessing import Steps
 from .scaling import check_size
+from .schema import SCHEMA
 from .side_columns import row_scan
-from .solvers import krylov
-from .solvers.gram_folds import Columns, Presence
 from .solvers.job import Job, Problem, Solution
 from .summaries.accumulator import Accumulator
-from .summaries.audit import Audit
-from .summaries.covariance import Covariance, RotatedCovariance
-from .summaries.low_rank import LowRank
-from .summaries.moments import Moments, Variances
-from .summaries.product import Product
-from .summaries.statistics import Statistics
-
-_CHECKPOINT_KINDS = (
-    Accumulator, Audit, Covariance, LowRank, Moments, Partial, Product, RotatedCovariance,
-    Statistics, Subspace, Variances, krylov.State, Columns, Presence,
-)  # fmt: skip
 
 
 def pose(
@@ -54,7 +44,7 @@ def pose(
         source, Steps(options.preprocess, features.chosen), reading, run.sample_weight, targets
     )
     rows = scan.source.shape[0]
-    known = np.inf if rows is None or scan.weights else rows
+    known = np.inf if rows is None or scan.weights else rows - options.ddof
     check_size(options, features.width if rows is None else rows, known, features.width)
     return Problem(scan, features, options, machine, run.precision == "auto")
 
@@ -64,20 +54,31 @@ def _checkpoint(problem: Problem, run: RunOptions) -> Checkpoint | None:
         return None
     path = local_path(run.checkpoint, "checkpoint")
     check_target(path, True, [name for source in problem.scan.sources for name in source.paths()])
-    resolved = {
+    given = {
+        **vars(problem.options),
         "features": problem.features.chosen,
         "feature_factor": problem.features.factor,
-        "max_passes": None,
+        "float32_allowed": problem.float32_allowed,
     }
-    options = [
-        resolved.get(field.name, getattr(problem.options, field.name))
-        for field in fields(ModelOptions)
-    ]
+    del given["max_passes"]  # a fit that ran out of passes may go on
+    # By keyword and without defaults, so that a new option orphans no checkpoint.
+    defaults = {each.name: each.default for each in fields(ModelOptions)} | {
+        "float32_allowed": True
+    }
+    changed = {
+        name: value
+        for name, value in sorted(given.items())
+        if isinstance(value, np.ndarray) or value != defaults[name]
+    }
+    steps = [described(step) if callable(step) else step for step in problem.options.preprocess]
     identity = {
         "data": digest(item for source in problem.scan.sources for item in source.fingerprint()),
-        "options": digest([*options, problem.float32_allowed]),
+        "options": digest([changed | {"preprocess": steps} if steps else changed]),
     }
-    return Checkpoint(path, identity, _CHECKPOINT_KINDS)
+    as_given = changed | {"ddof": given["ddof"]}  # format 1 told 1.0 from 1
+    return Checkpoint(
+        path, identity, lambda: {"options": format_1.options_digest(as_given)}, SCHEMA
+    )
 
 
 def plan_of(problem: Problem) -> Plan:
@@ -137,6 +138,13 @@ class Fitted:
     absent_chunks: int = 0
 
 
+def detached(features: Features) -> Features:
+    """With coordinates that neither the caller's data nor a labelled result can change."""
+    labels = features.labels
+    coords = tuple(replace(each, values=read_only(each.values.copy())) for each in labels.coords)
+    return replace(features, labels=replace(labels, coords=coords))
+
+
 def fit_source(
     source: Source, options: ModelOptions, reading: ReadOptions, run: RunOptions
 ) -> tuple[Fitted, ConvergenceError | None]:
@@ -151,7 +159,11 @@ def fit_source(
     # Clipped or filled values depend on moments that more rows would change.
     final = job.scan.steps.bounds is not None or job.scan.steps.fill is not None
     fitted = Fitted(
-        problem.features, source.rounding, model, None if final else solution.state, absent
+        detached(problem.features),
+        source.rounding,
+        model,
+        None if final else solution.state,
+        absent,
     )
     if solution.converged:
         return fitted, None

@@ -11,6 +11,7 @@ from .errors import DataError, OptionError
 from .fitting import Fitted
 from .options import ModelOptions
 from .streams import continuable, solver_settings
+from .summaries.accumulator import Accumulator
 
 # Merged models must agree in all other options. These are compared once resolved, or play no part.
 _NOT_COMPARED = {
@@ -40,6 +41,14 @@ def _check_alike(models: Sequence[tuple[int, dict[str, Any]]]) -> None:
                 )
 
 
+def _weighted(state: Accumulator, factor: float, name: str) -> Accumulator:
+    done = state.finished(name)
+    done.summary = done.summary.continuable()
+    if factor != 1:
+        done.summary.scale_weights(factor)
+    return done
+
+
 def merge(models: Sequence[tuple[Fitted | None, ModelOptions]], weights: Any) -> Fitted | None:
     """A new state of all the models' rows; None if none of them has seen data."""
     factors = _checked_weights(weights, len(models))
@@ -58,7 +67,7 @@ def merge(models: Sequence[tuple[Fitted | None, ModelOptions]], weights: Any) ->
             raise DataError(f"models {labelled} and {at} differ in {difference}")
     _check_alike([(at, solver_settings(state)) for at, state in states.items()])
     # One copy at a time, since each may be d × d.
-    copies = (state.finished(factors[at], f"model {at}") for at, state in states.items())
+    copies = (_weighted(state, factors[at], f"model {at}") for at, state in states.items())
     merged = next(copies)
     for other in copies:
         merged.merge(other)

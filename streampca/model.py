@@ -128,7 +128,7 @@ class Model:
         options: ModelOptions,
         epsilon: float,
     ) -> "Model":
-        count, divisor = wanted(spectrum.values, options, scaling), scaling.weight - options.ddof
+        count, divisor = wanted(spectrum.values, options, scaling), scaling.divisor
         available = scaling.available
         known = np.maximum(spectrum.values[:available], 0)
         values = np.concatenate([known, np.zeros(max(0, count - len(known)))])[:count]

@@ -1,34 +1,40 @@
 """Model files: HDF5 with a format version and no pickle. `docs/model-files.md` has the layout.
 
-Every stored name is spelled out here, so that renaming a field elsewhere cannot change the format.
+Every stored name is spelled out here or in `schema.py`, so that renaming a field elsewhere cannot
+change the format.
 """
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from . import format_1
 from .errors import DataError, NotFoundError, OptionError, ReadError
 from .features import Features
 from .fitting import Fitted
-from .io.atomic import check_target, local_path, new_hdf5, replacing
+from .io import records
+from .io.atomic import check_target, local_path
 from .io.labels import Coordinate, Labels
 from .io.records import read_array, write_array
+from .io.sealed import HDF5_SIGNATURE, first_bytes, reading_sealed, writing_sealed
+from .kernels.dense import read_only
 from .kernels.workspace import aligned
 from .model import Info, Model
 from .options import ModelOptions, PathLike
+from .schema import SCHEMA
 from .summaries.accumulator import Accumulator
-from .summaries.audit import Audit
 from .summaries.covariance import Covariance
 from .summaries.low_rank import LowRank, stack_rows
-from .summaries.moments import Moments
+from .summaries.moments import exact_sum
 
 Array = np.ndarray
 
 FORMAT = "streampca-model"
-VERSION = 1
+VERSION = 2
 
 _PER_COMPONENT = ("explained_variance", "explained_variance_ratio", "singular_values", "whitening")
 _PER_FEATURE = ("mean", "var", "scale", "shift", "remainder", "multiplier")
@@ -39,7 +45,6 @@ _INFO = (
     "solver", "precision", "passes", "variance_error_bound", "absent_chunks",
     "missing_samples", "missing_features", "dropped_samples", "dropped_features",
 )  # fmt: skip
-_ROW_COUNTS = ("rows", "empty_rows", "dropped_rows")
 
 
 def _fields(record: Any, *names: str) -> dict[str, Any]:
@@ -50,7 +55,7 @@ def _put(group: Any, values: Mapping[str, Any]) -> None:
     """Arrays become datasets, and the rest attributes. None is left out."""
     for name, value in values.items():
         if isinstance(value, np.ndarray):
-            write_array(group, name, value, checksum=True)
+            write_array(group, name, value)
         elif value is not None:
             group.attrs[name] = np.uint8(value) if isinstance(value, bool) else value
 
@@ -116,7 +121,7 @@ def _read_features(group: Any) -> Features:
     sizes = dict(zip(_array(group, "dims", len(shape), dtype=object), shape, strict=True))
     stored, coords = group["coordinates"], []
     for at in map(str, range(len(stored))):
-        values, attrs = read_array(stored, at), stored[at].attrs
+        values, attrs = read_only(read_array(stored, at)), stored[at].attrs
         dims = tuple(json.loads(attrs["dims"]))
         coords.append(Coordinate(attrs["name"], dims, values, json.loads(attrs["attributes"])))
     features = Features(Labels(tuple(shape), tuple(sizes), tuple(coords)))
@@ -146,67 +151,55 @@ def _read_model(file: Any, total: int) -> Model:
     )
 
 
-def _write_state(group: Any, state: Accumulator) -> None:
-    summary = state.summary
-    _put(group, _fields(state, *_ROW_COUNTS))
-    if len(state.present):
-        _put(group, _fields(state, "present", "ragged"))
+def _check_shapes(state: Accumulator, width: int) -> None:
+    """The compiled kernels trust them. What no row has reached yet is empty."""
+    summary, some = state.summary, width if state.rows or len(state.present) else 0
+    sums = width if summary.moments.weight or len(summary.squares) else 0
+    shapes: dict[str, tuple[Array | None, tuple[int, ...]]] = {
+        "present": (state.present, (some,)),
+        "ragged": (state.ragged, (some,)),
+        "squares": (summary.squares, (sums,)),
+        "shift": (summary.moments.shift, (sums,)),
+        "remainder": (summary.moments.remainder, (sums,)),
+    }
     if isinstance(summary, LowRank):
-        _put(group, {"solver": "incremental", "sketch_size": summary.size})
-        _put(group, _fields(summary, "dropped", "multiplier"))
-        sums = {"factor": summary.factor}
+        rows = min(len(summary.factor), stack_rows(summary.size or width, width))
+        shapes["factor"] = summary.factor, (rows, width) if sums else (0,)
+        shapes["multiplier"] = summary.multiplier, (width,)
+    elif isinstance(summary, Covariance):
+        shapes["scatter"] = summary.scatter, (width, width) if sums else (0,)
+        if audit := summary.audit:
+            shapes["error"] = audit.error, (len(audit.error), width)
+            shapes["probe_scale"] = audit.probe_scale, (width,)
     else:
-        assert isinstance(summary, Covariance)
-        _put(group, {"solver": "covariance"})
-        sums = {"scatter": summary.scatter}
-        if summary.audit:
-            _put(group.create_group("audit"), _fields(summary.audit, "error", "probe_scale"))
-    if len(summary.squares):
-        _put(group, _fields(summary.moments, "shift", "remainder", "weight"))
-        _put(group, {"squares": summary.squares, **sums})
+        raise ValueError("/state holds no summary that can be continued")
+    for name, (values, shape) in shapes.items():
+        if values is not None and values.shape != shape:
+            raise ValueError(f"{name} in /state has shape {values.shape}, not {shape}")
 
 
-def _read_summary(group: Any, width: int) -> Covariance | LowRank:
-    summary: Covariance | LowRank = Covariance()
-    if group.attrs["solver"] == "incremental":
-        size, dropped = _scalars(group, "sketch_size", "dropped").values()
-        multiplier = _optional(group, "multiplier", width)
-        summary = LowRank(size=int(size), multiplier=multiplier, dropped=dropped)
-    if "weight" not in group.attrs:  # no row has had a positive weight yet
-        return summary
-    shift, remainder = _array(group, "shift", width), _array(group, "remainder", width)
-    summary.moments = Moments(shift, remainder, float(group.attrs["weight"]))
-    summary.squares = _array(group, "squares", width)
-    if isinstance(summary, LowRank):
-        summary.factor = _array(group, "factor", None, width)
-        if len(summary.factor) > stack_rows(summary.size, width):
-            raise ValueError(f"/state/factor has too many rows for sketch_size {summary.size}")
-        return summary
-    scatter = _array(group, "scatter", width, width)
-    summary.scatter = aligned(scatter.shape)
-    summary.scatter[:] = scatter
-    if "audit" in group:
-        audit = group["audit"]
-        error = _array(audit, "error", None, width)
-        summary.audit = Audit(error, _array(audit, "probe_scale", width))
-    return summary
-
-
-def _read_state(group: Any, width: int, missing: str) -> Accumulator:
-    state = Accumulator(_read_summary(group, width), missing, **_scalars(group, *_ROW_COUNTS))
-    if state.rows or "present" in group:
-        state.present = _array(group, "present", width, dtype=bool)
-        state.ragged = _array(group, "ragged", width, dtype=bool)
+def _read_state(file: Any, width: int, missing: str) -> Accumulator:
+    tree, old = records.read_tree(file["state"]), file.attrs["format_version"] == 1
+    state: Accumulator = records.build(format_1.state_tree(tree, missing) if old else tree, SCHEMA)
+    _check_shapes(state, width)
+    if isinstance(state.summary, Covariance):
+        scatter, state.summary.scatter = state.summary.scatter, aligned(state.summary.scatter.shape)
+        state.summary.scatter[:] = scatter
+    elif isinstance(state.summary, LowRank):
+        state.summary.concealed = not old
     return state
 
 
 def is_model_file(path: Path) -> bool:
+    """Damaged or not. Of format 1 only names are read, since damaged text can make HDF5 hang."""
     import h5py
 
     try:
+        if not (head := first_bytes(path)).startswith(HDF5_SIGNATURE):
+            return head.startswith(f"{FORMAT} ".encode())
         with h5py.File(path, "r") as file:
-            return str(file.attrs.get("format")) == FORMAT
-    except OSError:
+            return all(name in file.attrs for name in ("format", "format_version", "input_epsilon"))
+    except (OSError, KeyError, RuntimeError):
         return False
 
 
@@ -220,7 +213,7 @@ def save(path: PathLike, fitted: Fitted, options: ModelOptions, overwrite: bool)
     target = local_path(path, "path")
     check_target(target, overwrite or is_model_file(target))
     file: Any
-    with replacing(target, durable=True) as draft, new_hdf5(draft) as file:
+    with writing_sealed(target, FORMAT) as file:
         _put(file, {"format": FORMAT, "format_version": VERSION})
         _put(file, {"input_epsilon": fitted.epsilon, "absent_chunks": fitted.absent_chunks})
         _write_options(file.create_group("options"), options)
@@ -231,7 +224,7 @@ def save(path: PathLike, fitted: Fitted, options: ModelOptions, overwrite: bool)
         if fitted.model:
             _write_model(file, fitted.model)
         if fitted.state:
-            _write_state(file.create_group("state"), fitted.state)
+            records.write(file, "state", fitted.state, SCHEMA)
 
 
 def _read(file: Any) -> tuple[Fitted, ModelOptions]:
@@ -239,21 +232,21 @@ def _read(file: Any) -> tuple[Fitted, ModelOptions]:
     options = _read_options(file["options"], features)
     model = state = None
     if "state" in file:
-        state = _read_state(file["state"], features.width, options.missing)
+        state = _read_state(file, features.width, options.missing)
     if "info" in file or not state:
         model = _read_model(file, features.total)
+        shift, remainder = exact_sum(model.shift, model.remainder)  # format 1's shift was a sample
+        model = replace(model, shift=shift, remainder=remainder)
     epsilon, absent = _scalars(file, "input_epsilon", "absent_chunks").values()
     return Fitted(features, epsilon, model, state, absent), options
 
 
 def load(path: PathLike) -> tuple[Fitted, ModelOptions]:
-    import h5py
-
     source = local_path(path, "path")
     if not source.exists():
         raise NotFoundError(f"{source} does not exist")
     try:
-        with h5py.File(source, "r") as file:
+        with reading_sealed(source, FORMAT) as file:
             if str(file.attrs.get("format")) != FORMAT:
                 raise ReadError(f"{source} is an HDF5 file, but not a streampca model")
             if (version := file.attrs["format_version"]) > VERSION:

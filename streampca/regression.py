@@ -10,6 +10,7 @@ from .features import Features
 from .fitting import pose, run_job
 from .io.opening import Request, open_source
 from .io.source import Source
+from .kernels.dense import read_only
 from .kernels.eigen import leading_eigenpairs
 from .mapping import RowFunction, apply
 from .model import ONE_PASS_RESOLUTION, rounding_variance, wanted
@@ -30,7 +31,6 @@ from .scaling import Scaling
 from .solvers import covariance
 from .summaries.accumulator import Accumulator
 from .summaries.covariance import Covariance
-from .summaries.moments import Moments
 
 Array = np.ndarray
 
@@ -94,9 +94,8 @@ class Regression:
 def _restricted(data: Accumulator, columns: slice) -> Accumulator:
     whole = data.summary
     assert isinstance(whole, Covariance)
-    moments = Moments(
-        whole.moments.shift[columns], whole.moments.remainder[columns], whole.moments.weight
-    )
+    shift, remainder = whole.moments.shift[columns], whole.moments.remainder[columns]
+    moments = replace(whole.moments, shift=shift, remainder=remainder)
     summary = Covariance(moments, whole.squares[columns], whole.scatter[columns, columns])
     return replace(
         data, summary=summary, present=data.present[columns], ragged=data.ragged[columns]
@@ -187,7 +186,7 @@ def regress(
     )
     level = of_y.shift + of_y.remainder
     intercept: Any = level - (of_x.shift + of_x.remainder) @ coef
-    coef = features.widen(coef.T, 0)
+    coef = read_only(features.widen(coef.T, 0))
     if not targets.feature_shape:
         coef, intercept, r2 = coef[0], float(intercept[0]), float(r2[0])
     return Regression(coef, intercept, r2, rank, of_x.rows, features, model, of_x, level)

@@ -17,9 +17,28 @@ class TooFewRowsError(NotFittedError, DataError):
     """There are not enough rows for the variances or components asked for."""
 
 
-def check_size(options: ModelOptions, rows: int, weight: float, width: int) -> None:
-    if not rows or not weight > options.ddof:
-        total = f"{rows} usable rows" if weight == rows else f"rows of total weight {weight:g}"
+def finite_factor(factor: Array | None) -> Array | None:
+    """What a pass multiplies by. `Scaling` refuses a NaN unless its feature turns out unused."""
+    return None if factor is None else np.nan_to_num(factor)
+
+
+def _checked_factor(factor: Array | None, used: Array) -> Array | float:
+    if factor is None:
+        return 1.0
+    if (lacking := np.isnan(factor) & used).any():
+        raise OptionError(
+            f"feature_factor is NaN for {lacking.sum()} features that have values, first at "
+            f"position {lacking.argmax()} of those selected; it must be finite there. Leave them "
+            "out with `features`. For √cos(latitude), clip the cosine at 0: rounding makes it "
+            "negative at the poles"
+        )
+    return np.nan_to_num(factor)
+
+
+def check_size(options: ModelOptions, rows: int, divisor: float, width: int) -> None:
+    if not rows or not divisor > 0:
+        counted = not rows or divisor == rows - options.ddof
+        total = f"{rows} usable rows" if counted else f"too few rows of any weight among {rows}"
         raise TooFewRowsError(f"there are {total}; variances need more than ddof={options.ddof:g}")
     count = options.count(min(rows, width))
     if count > min(rows, width):
@@ -39,6 +58,7 @@ class Scaling:
 
     rows: int
     weight: float
+    divisor: float  # of the variances
     used: Array
     mean: Array
     var: Array
@@ -61,8 +81,9 @@ class Scaling:
         factor: Array | None,
         unclipped: "Scaling | None" = None,
     ) -> "Scaling":
-        moments, used = data.summary.moments, data.used if data.rows else np.zeros(0, bool)
-        weight = float(moments.weight)
+        moments = data.summary.moments.recentred()
+        used = data.used if data.rows else np.zeros(0, bool)
+        weight, divisor = float(moments.weight), float(moments.divisor(options.ddof))
         if data.rows and not used.any():
             raise DataError(
                 'every feature has gaps, so missing="drop_features" leaves none; try missing="mean"'
@@ -71,16 +92,17 @@ class Scaling:
             raise TooFewRowsError(
                 'every sample has gaps, so missing="drop_samples" leaves none; try missing="mean"'
             )
-        check_size(options, data.rows, weight, int(used.sum()))
+        check_size(options, data.rows, divisor, int(used.sum()))
         squares = np.where(used, np.maximum(data.summary.squares, 0), 0)
         mean = np.where(used, moments.mean, 0)
-        var = squares / (weight - options.ddof)
+        var = squares / divisor
         scale = np.sqrt(np.where(var > 0, var, 1)) if options.scale else np.ones(len(var))
-        multiplier = used / scale * (1 if factor is None else factor)
+        multiplier = used / scale * _checked_factor(factor, used)
         centred = used & options.center
         scaling = cls(
             rows=data.rows,
             weight=weight,
+            divisor=divisor,
             used=used,
             mean=mean,
             var=var,

@@ -1,9 +1,12 @@
 """A scikit-learn estimator that stands in for `sklearn.decomposition.IncrementalPCA`."""
 
+import copy
 import os
+import threading
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -24,6 +27,8 @@ __all__ = ["IncrementalPCA"]
 
 Array = np.ndarray
 
+# A lock for each estimator's first batch. It cannot hold one itself, since it must pickle.
+_BEGINNING: WeakKeyDictionary[object, threading.Lock] = WeakKeyDictionary()
 _STORING_PACKAGES = {"anndata", "dask", "h5py", "streampca", "xarray", "zarr"}
 
 
@@ -81,6 +86,9 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     def __sklearn_is_fitted__(self) -> bool:
         return "_pca" in vars(self)
 
+    _pca: StreamingPCA
+    batch_size_: int
+
     @property
     def _model(self) -> StreamingPCA:
         check_is_fitted(self)
@@ -100,7 +108,8 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     @property
     def var_(self) -> Array:
         """Each feature's variance with ddof=0, unlike `explained_variance_`."""
-        return self._model.var_ * (1 - 1 / self.n_samples_seen_)
+        now = self._model._snapshot()
+        return now.var_ * (1 - 1 / now.n_samples_seen_)
 
     def _is_plain_batch(self, X: Any) -> bool:
         """Whether `validate_data`, which costs more than a small batch does, has nothing to do."""
@@ -142,16 +151,17 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit afresh. `partial_fit` can continue the result."""
-        self.__dict__.pop("_pca", None)
-        X = self._checked(X, reset=True, least_rows=2)
+        draft = copy.copy(self)  # so that a fit that fails leaves the model as it was
+        X = draft._checked(X, reset=True, least_rows=2)
         rows, width = X.shape
-        pca = self._new_model(min(filter(None, (rows, self._batch_rows(width)))))
+        pca = draft._new_model(min(filter(None, (rows, self._batch_rows(width)))))
         # Float32 products, and the exact solvers for wide data, could refuse to be continued.
         if width <= CONTINUABLE_WIDTH:
             pca.fit(X, precision="float64", progress=False)
         else:
             pca.fit(iter([X]), progress=False)
-        self._pca, self.batch_size_ = pca, self._batch_rows(width)
+        draft._pca, draft.batch_size_ = pca, self._batch_rows(width)
+        self.__dict__ = vars(draft)
         return self
 
     def _batch_rows(self, width: int) -> int:
@@ -163,10 +173,12 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         `check_input` has no effect: the checks are cheap, and always made.
         """
         if not self.__sklearn_is_fitted__():
-            X = self._checked(X, reset=True)
-            self._pca = self._new_model(X.shape[0]).partial_fit(X)
-            return self
-        options = self._pca.options
+            with _BEGINNING.setdefault(self, threading.Lock()):
+                if not self.__sklearn_is_fitted__():
+                    X = self._checked(X, reset=True)
+                    self._pca = self._new_model(X.shape[0]).partial_fit(X)
+                    return self
+        options = self._pca._options
         if self.n_components not in (None, options.n_components) or self.whiten != options.whiten:
             raise OptionError(
                 f"the stream began with n_components={options.n_components} and "
@@ -188,6 +200,11 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         """(d, d) the probabilistic PCA model's covariance."""
         return self._model.get_covariance()
 
+    def _snapshot(self) -> Self:
+        now = copy.copy(self)
+        now._pca = self._model._snapshot()
+        return now
+
     def _spectrum(self) -> tuple[Array, float, int]:
         """The model's variances along the components and across them, and how many lie across."""
         noise = self.noise_variance_
@@ -200,6 +217,9 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def get_precision(self) -> Array:
         """(d, d) the inverse of `get_covariance()`."""
+        return self._snapshot()._precision()
+
+    def _precision(self) -> Array:
         if self._is_singular():
             raise DataError("the model's covariance is singular; fit fewer components")
         along, noise, across = self._spectrum()
@@ -210,7 +230,10 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def score_samples(self, X: Any) -> Any:
         """(n,) log-likelihoods under the probabilistic PCA model; -inf if that is singular."""
-        pca, X = self._model, self._checked(X, reset=False)
+        return self._snapshot()._log_likelihoods(self._checked(X, reset=False))
+
+    def _log_likelihoods(self, X: Any) -> Any:
+        pca = self._model
         squares = pca.transform(X, progress=False).astype(np.float64) ** 2
         if self._is_singular():
             return np.where(np.isnan(squares[:, 0]), np.nan, -np.inf)

@@ -1,6 +1,5 @@
 """Models of rows that arrive in batches, or in one small array."""
 
-import copy
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,7 @@ from .execution.machine import Machine, blas_threads
 from .execution.progress import Progress
 from .execution.scans import RowScan
 from .features import Features
-from .fitting import Fitted, run_job
+from .fitting import Fitted, detached, run_job
 from .io.arrays import Tally
 from .io.labels import Labels, numbered
 from .io.memory import MemoryArray
@@ -28,7 +27,7 @@ from .model import Model
 from .options import ModelOptions, ReadOptions, RunOptions
 from .planning import check_width, choose_for_stream
 from .preprocessing import Steps
-from .scaling import Scaling
+from .scaling import Scaling, finite_factor
 from .side_columns import row_scan, with_weights
 from .solvers import covariance, incremental
 from .solvers.job import BLAS_PRODUCT, Problem
@@ -59,8 +58,8 @@ def begin(source: Source, options: ModelOptions, run: RunOptions) -> Fitted:
             raise OptionError(
                 f'n_components="auto" is {count}, more than sketch_size={size}; give a count'
             )
-        summary = LowRank(size=size, multiplier=features.factor)
-    return Fitted(features, 0.0, state=Accumulator(summary, options.missing))
+        summary = LowRank(size=size, multiplier=finite_factor(features.factor))
+    return Fitted(detached(features), 0.0, state=Accumulator(summary, options.missing))
 
 
 def continuable(fitted: Fitted, options: ModelOptions, action: str) -> Accumulator:
@@ -82,15 +81,17 @@ def continuable(fitted: Fitted, options: ModelOptions, action: str) -> Accumulat
     raise OptionError(f"this model cannot {action}, because {reason}")
 
 
-def _ready_for_rows(fitted: Fitted, options: ModelOptions) -> Accumulator:
-    state = continuable(fitted, options, "take more rows")
-    state.summary = state.summary.continuable()
-    return state
+def draft_of(fitted: Fitted | None, options: ModelOptions) -> Fitted | None:
+    """A copy for the functions below to add rows to. If one of them fails, it is thrown away."""
+    if fitted is None:
+        return None
+    state = continuable(fitted, options, "take more rows").draft()
+    return Fitted(fitted.features, fitted.epsilon, fitted.model, state, fitted.absent_chunks)
 
 
 def solver_settings(state: Accumulator) -> dict[str, Any]:
     """The options that give a state of this kind."""
-    if isinstance(state.summary, LowRank):
+    if isinstance(state.summary, LowRank) and state.summary.size:
         return {"solver": "incremental", "sketch_size": state.summary.size}
     return {"solver": "covariance", "sketch_size": None}
 
@@ -113,7 +114,7 @@ def _add_block(state: Accumulator, block: Block, run: RunOptions, space: Workspa
     if block.data.dtype.char in "dg":
         _refuse_overflow(block)
     if not state.will_multiply(block):
-        state.add_batch(block, space)
+        state.update(block, space)
         return
     rows, width = block.data.shape
     space.threads = Machine.of(run, portable=False).cores
@@ -122,9 +123,9 @@ def _add_block(state: Accumulator, block: Block, run: RunOptions, space: Workspa
     seconds_a_row = width * min(width, 1024) * BLAS_PRODUCT
     large = rows * seconds_a_row > COMPILED_WORK / 200
     space.compiled = large and (state.rows + rows) * seconds_a_row > COMPILED_WORK / 8
-    single = isinstance(state.summary, Covariance) and (space.tiled or width <= 256)
+    single = solver_settings(state)["solver"] == "covariance" and (space.tiled or width <= 256)
     with blas_threads(1 if single else space.threads):
-        state.add_batch(block, space)
+        state.update(block, space)
 
 
 def takes_directly(data: Any, features: Features, options: ModelOptions) -> bool:
@@ -134,8 +135,8 @@ def takes_directly(data: Any, features: Features, options: ModelOptions) -> bool
 
 
 def add_plain(fitted: Fitted, data: np.ndarray, options: ModelOptions, space: Workspace) -> None:
-    """Add an array that it `takes_directly`. If it is rejected, the model is as it was."""
-    state = _ready_for_rows(fitted, options)
+    """Add an array that it `takes_directly`, in place."""
+    state = continuable(fitted, options, "take more rows")
     try:
         _add_block(state, Block(data, "the batch", range(len(data))), _DEFAULT_RUN, space)
     except GapError as error:
@@ -180,7 +181,7 @@ def _on_a_stream(error: GapError, options: ModelOptions) -> GapError:
 
 
 def _as_one_block(scan: RowScan, space: Workspace) -> Block | None:
-    """A small batch in memory, if the accumulator would take or refuse it as a whole."""
+    """A small batch in memory, which needs no planning."""
     source = scan.source
     held = len(source.parts) == 1 and all(isinstance(a, MemoryArray) for a in source.arrays)
     if not held or source.stored_values > BATCH_VALUES:
@@ -199,9 +200,9 @@ def add_source(
     run: RunOptions,
     space: Workspace,
 ) -> Fitted:
-    """Add any data in place, or to a new model. If it is rejected, the model is as it was."""
+    """Add any data in place, or to a new model."""
     fitted = fitted or begin(source, options, run)
-    state, features = _ready_for_rows(fitted, options), fitted.features
+    state, features = continuable(fitted, options, "take more rows"), fitted.features
     steps = Steps(options.preprocess, features.columns_in(source, features.chosen))
     scan = row_scan(source, steps, reading, run.sample_weight)
     if source.shape[0] == 0:
@@ -229,13 +230,13 @@ def _accumulate(
     summary, settings = state.summary, solver_settings(state)
     solver, size = settings["solver"], settings["sketch_size"]
     make: Any = Covariance
-    if isinstance(summary, LowRank):
+    if isinstance(summary, LowRank) and size:
         make = partial(LowRank, size=summary.size, multiplier=summary.multiplier)
     # No result is computed yet, gaps cannot be filled, and the model's own state stays in memory.
     missing = "error" if options.missing == "mean" else options.missing
     planned = replace(options, n_components=1, sketch_size=size, missing=missing)
     machine = Machine.of(run, scan.source.portable)
-    held = 8 * features.width * min(size or features.width, features.width) * bool(state.rows)
+    held = 2 * 8 * features.width * min(size or features.width, features.width) * bool(state.rows)
     problem = Problem(scan, features, planned, replace(machine, memory=machine.memory - held))
     more, job = run_job(problem, run, lambda job: job.accumulate("rows", make), solver)
     if not np.isfinite(more.summary.squares).all():
@@ -251,20 +252,19 @@ def add_batches(
     run: RunOptions,
     space: Workspace,
 ) -> Fitted:
-    """A copy of the model with all the batches added, so that a bad one undoes those before it."""
+    """Add all the batches in place, or to a new model."""
     if run.checkpoint is not None:
         raise OptionError(
             "an iterable cannot be resumed from a checkpoint; call partial_fit on each batch, "
             "and save the model from time to time"
         )
-    draft = fitted and replace(fitted, state=copy.deepcopy(fitted.state))
     with Progress(run.progress, None) as progress:
         for source, weights in with_weights(batches, reading, run.sample_weight):
             each = replace(run, progress=False, sample_weight=weights)
-            draft = add_source(draft, source, options, reading, each, space)
+            fitted = add_source(fitted, source, options, reading, each, space)
             progress.advance(source.shape[0] or 0)
-    assert draft is not None  # an iterable without batches is refused as it is read
-    return draft
+    assert fitted is not None  # an iterable without batches is refused as it is read
+    return fitted
 
 
 def solved(fitted: Fitted, options: ModelOptions) -> Model:
@@ -279,9 +279,10 @@ def solved(fitted: Fitted, options: ModelOptions) -> Model:
 def _model_of(state: Accumulator, fitted: Fitted, options: ModelOptions) -> Model:
     scaling = Scaling.of(state, options, fitted.features.factor)
     scaling.check_finite()
-    if isinstance(state.summary, LowRank):
-        spectrum = incremental.spectrum(state.summary, scaling, options)
+    summary = state.summary.continuable()
+    if isinstance(summary, LowRank):
+        spectrum = incremental.spectrum(summary, scaling, options)
     else:
-        assert isinstance(state.summary, Covariance)
-        spectrum = covariance.spectrum(state.summary, scaling, options)
+        assert isinstance(summary, Covariance)
+        spectrum = covariance.spectrum(summary, scaling, options)
     return Model.of(spectrum, scaling, fitted.features, options, fitted.epsilon)

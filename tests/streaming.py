@@ -2,6 +2,7 @@
 
 import numpy as np
 from hypothesis import strategies as st
+from numpy.testing import assert_allclose
 from reference import planted
 
 from streampca import StreamingPCA
@@ -54,6 +55,32 @@ def fed(batches, *count, **options):
     for batch in batches:
         pca.partial_fit(batch)
     return pca
+
+
+def sloped(n, d, seed=0, offset=0):
+    return np.random.default_rng(seed).standard_normal((n, d)) * np.linspace(3, 1, d) + offset
+
+
+def agrees(model, X):
+    singular = np.linalg.svd(X - X.mean(0), compute_uv=False)[: model.n_components_]
+    assert model.n_samples_seen_ == len(X)
+    assert_allclose(model.explained_variance_, singular**2 / (len(X) - 1), rtol=1e-5)
+
+
+def unsealed(path):
+    """Cut a file's checksum off, so that it can be edited."""
+    path.write_bytes(path.read_bytes()[512:])
+    return path
+
+
+def flipping(path, count):
+    """Leave one bit of a file flipped at a time: in the checksum's line, and anywhere."""
+    whole, rng = path.read_bytes(), np.random.default_rng(0)
+    for at in [*range(0, 40, 3), *rng.integers(len(whole), size=count)]:
+        content = bytearray(whole)
+        content[at] ^= 1 << rng.integers(8)
+        path.write_bytes(content)
+        yield at
 
 
 def assert_same_bits(found, expected):

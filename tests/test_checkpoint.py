@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 
@@ -14,9 +15,15 @@ import pytest
 import scipy.sparse
 import zarr
 from reference import assert_accurate, assert_within_bound, planted
+from streaming import flipping, sloped, unsealed
 from surroundings import store
 
 import streampca
+from streampca import StreamPCAError, estimator, fitting
+from streampca.execution.checkpoint import Checkpoint
+from streampca.options import ModelOptions
+from streampca.schema import SCHEMA
+from streampca.summaries.covariance import Covariance
 
 TALL, WIDE = planted(3200, 48), planted(40, 4000)
 GAPPY = np.where(np.random.default_rng(1).random(TALL.shape) < 0.01, np.nan, TALL)
@@ -254,7 +261,7 @@ def test_any_other_file_is_left_alone(kind, checkpoint):
         (kept := checkpoint / "notes").write_text("my notes")
         message = "is a folder"
     else:
-        with h5py.File(checkpoint, "a") as file:
+        with h5py.File(unsealed(checkpoint) if kind == "newer" else checkpoint, "a") as file:
             file["x"], file.attrs["format_version"] = TALL, 99
         data = checkpoint if kind == "input" else TALL
         message = {"newer": "upgrade", "input": "would change the input"}.get(kind, message)
@@ -278,6 +285,11 @@ RELEASED = {
     "krylov": {"solver": "krylov"},
     "gram": {"solver": "gram"},
     "mean": {"missing": "mean"},
+    "clip": {"scale": True, "clip": 1.5},
+    "refined": {},
+    "gram-gaps": {"solver": "gram", "missing": "drop_samples"},
+    "few-rows": {},
+    "function": {"preprocess": np.negative},
 }
 
 
@@ -287,7 +299,12 @@ def released_rows(case):
     data = ((rows * rows * columns + 7 * rows) % 101 * columns).astype(float)
     if case == "mean":
         data[::50, 3] = np.nan
-    return data.T.copy() if case == "gram" else data
+    if case == "refined":
+        data[:, 2:] /= 2**24
+    if case == "gram-gaps":
+        data = data[:120]
+        data[::50, 3] = np.nan
+    return {"gram": data.T, "few-rows": data[:40].T}.get(case, data).copy()
 
 
 @pytest.mark.parametrize("case", RELEASED)
@@ -295,5 +312,116 @@ def test_checkpoints_of_format_1_resume(case, checkpoint):
     shutil.copy(Path(__file__).parent / "data" / f"{case}-format-1.ckpt", checkpoint)
     data = released_rows(case)
     pca = streampca.fit(data, 3, checkpoint=checkpoint, **RELEASED[case])
-    assert_accurate(pca, filled(data))
-    assert 0 < pca.info_.passes < 0.7
+    expected = data[~np.isnan(data).any(axis=1)] if case == "gram-gaps" else filled(data)
+    assert_accurate(pca, expected, floor=1e-16, **(RELEASED[case] if case == "clip" else {}))
+    whole = streampca.fit(data, 3, checkpoint=checkpoint, **RELEASED[case])
+    assert pca.info_.passes < min(1, whole.info_.passes - 0.3)
+
+
+def test_a_checkpoint_of_format_1_is_still_only_its_own_fits(checkpoint):
+    shutil.copy(Path(__file__).parent / "data" / "function-format-1.ckpt", checkpoint)
+    for options in ({"preprocess": np.abs}, {"preprocess": np.negative, "ddof": 0}, {}):
+        with pytest.raises(ValueError, match="other options"):
+            streampca.fit(released_rows("function"), 3, checkpoint=checkpoint, **options)
+
+
+def test_a_new_option_orphans_no_checkpoint(checkpoint, monkeypatch):
+    @dataclass(frozen=True, eq=False)
+    class Later(ModelOptions):
+        colour: str = "red"
+
+    stop(TALL, checkpoint, scale=True)
+    for module in (estimator, fitting):
+        monkeypatch.setattr(module, "ModelOptions", Later)
+    assert streampca.fit(TALL, 3, checkpoint=checkpoint, scale=True).info_.passes < 0.5
+
+
+def test_the_schema_stores_every_field():
+    unstored = {(Covariance, "trial")}  # which a finished summary no longer has
+    for kind, stored, _ in SCHEMA.values():
+        assert {
+            (kind, each.name) for each in fields(kind) if each.name not in stored.values()
+        } <= unstored
+
+
+CAPTURING = {
+    "a helper": "def gain(): return {}\ndef step(b): return b * gain()",
+    "a list, in an inner function": "G = [{}]\ndef step(b): return (lambda: b * G[0])()",
+    "recursion": "def step(b, n=1): return step(b, 0) if n else b * G['x']\nG = dict(x={})",
+    "a module": "import types\nm = types.ModuleType('m')\nm.g = {}\ndef step(b): return b * m.g",
+    "a class": "class S:\n g = {}\n def __call__(s, b): return b * s.g\nstep = S()",
+    "a method": "from dataclasses import dataclass\n__name__ = '__main__'\n@dataclass\n"
+    "class S:\n g: int\n def f(s, b): return b * s.g\nstep = S({}).f",
+    "a cache": "import functools\n@functools.cache\ndef g(): return {}\nstep = lambda b: b * g()",
+    "a Series": "import pandas\nG = pandas.Series([{}], ['a'])\nstep = lambda b: b * G['a']",
+}
+
+
+@pytest.mark.parametrize("case", CAPTURING)
+def test_a_callable_is_known_by_all_that_it_reaches(case, checkpoint):
+    def step(gain):
+        return defined("__name__ = '__main__'\n" + CAPTURING[case].format(gain))
+
+    stop(TALL, checkpoint, preprocess=step(2))
+    with pytest.raises(ValueError, match="other options"):
+        streampca.fit(TALL, 3, checkpoint=checkpoint, preprocess=step(3))
+    assert streampca.fit(TALL, 3, checkpoint=checkpoint, preprocess=step(2)).info_.passes < 0.5
+
+
+def test_a_callable_that_cannot_be_followed_is_never_resumed(checkpoint):
+    step = defined("import threading\nlock = threading.Lock()\nstep = lambda b: lock and b")
+    stop(TALL, checkpoint, preprocess=step)
+    with pytest.raises(ValueError, match="other options"):
+        streampca.fit(TALL, 3, checkpoint=checkpoint, preprocess=step)
+
+
+def test_few_rows_stay_a_factor_under_a_checkpoint(checkpoint, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "remove", lambda self: None)
+        streampca.fit(WIDE[:, :2000], 3, checkpoint=checkpoint)
+    assert checkpoint.stat().st_size < WIDE.nbytes
+    pca = streampca.fit(WIDE[:, :2000], 3, checkpoint=checkpoint)
+    assert pca.info_.passes == 0
+    assert_accurate(pca, WIDE[:, :2000])
+
+
+def test_any_flipped_bit_is_an_error(checkpoint):
+    stop(TALL, checkpoint)
+    for _ in flipping(checkpoint, 60):
+        with pytest.raises(streampca.ReadError, match="damaged"):
+            streampca.fit(TALL, 3, checkpoint=checkpoint)
+
+
+def test_checkpoint_with_a_flipped_bit(tmp_path):
+    X, path = sloped(4000, 600, offset=5), tmp_path / "c"
+    array = zarr.create_array(tmp_path / "x.zarr", data=X, chunks=(100, 600))
+
+    def interrupt(done, total):
+        if path.exists():
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        streampca.fit(array, 2, solver="krylov", checkpoint=path, progress=interrupt)
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 0x10
+    path.write_bytes(content)
+    with pytest.raises(StreamPCAError, match="checkpoint"):
+        streampca.fit(array, 2, solver="krylov", checkpoint=path)
+
+
+def test_checkpoint_knows_what_a_callable_captured(tmp_path):
+    X = zarr.create_array(tmp_path / "x.zarr", data=sloped(4000, 600), chunks=(100, 600))
+
+    def fit(settings, **options):
+        step = lambda block: block * settings["gain"]  # noqa: E731
+        options.update(solver="krylov", checkpoint=tmp_path / "c", preprocess=step)
+        return streampca.fit(X, 2, **options)
+
+    def interrupt(done, total):
+        if (tmp_path / "c").exists():
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit({"gain": 1}, progress=interrupt)
+    with pytest.raises(StreamPCAError, match="checkpoint"):
+        fit({"gain": 10})

@@ -1,6 +1,5 @@
 """Models of shards merge into the model of all the rows."""
 
-import copy
 
 import numpy as np
 import pandas as pd
@@ -68,8 +67,7 @@ def test_repeated_merging_forgets_the_past():
     for day in days:
         recent = merge([recent, streampca.fit(day, 3)], weights=[0.5, 1])
     data, weights = np.vstack(days), np.repeat(0.5 ** np.arange(5, -1, -1), 100)
-    centred = data - np.average(data, axis=0, weights=weights)
-    expected = np.linalg.eigvalsh((centred.T * weights) @ centred / (weights.sum() - 1))[::-1]
+    expected = np.linalg.eigvalsh(np.cov(data.T, aweights=weights))[::-1]
     np.testing.assert_allclose(recent.explained_variance_, expected[:3], rtol=1e-10)
 
 
@@ -77,7 +75,7 @@ def test_repeated_merging_forgets_the_past():
 def test_the_inputs_are_unchanged_and_share_nothing_with_the_result(solver):
     shards = split(planted(300, 70), [100, 200])
     models = [fed([shard], 3, solver=solver) for shard in shards[:2]]
-    before = copy.deepcopy(models)
+    before = [fed([shard], 3, solver=solver) for shard in shards[:2]]
     for result in (merge(models, [0.5, 2]), merge(models[:1])):
         result.partial_fit(shards[2])
     for model, old in zip(models, before, strict=True):

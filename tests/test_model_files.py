@@ -2,9 +2,11 @@
 
 import copy
 import errno
+import io
 import os
 import pickle
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import h5py
@@ -13,10 +15,19 @@ import pandas as pd
 import pytest
 import xarray as xr
 from reference import assert_accurate, assert_within_bound, planted
-from streaming import assert_same_bits, fed, with_gaps
+from streaming import agrees, assert_same_bits, fed, flipping, sloped, unsealed, with_gaps
 
 import streampca
-from streampca import DataError, OptionError, OutputExistsError, ReadError, StreamingPCA, load
+from streampca import (
+    DataError,
+    OptionError,
+    OutputExistsError,
+    ReadError,
+    StreamingPCA,
+    StreamPCAError,
+    load,
+)
+from streampca.persistence import is_model_file
 
 RELEASED = Path(__file__).parent / "data"
 DATA = np.abs(planted(400, 12))
@@ -172,7 +183,13 @@ def test_any_hdf5_reader_can_compute_the_scores(options, path):
 def test_a_copy_goes_on_by_itself(options, duplicate):
     batches = np.split(DATA, [100, 110])
     pca = fed(batches[:2], **options)
-    assert_same_bits(duplicate(pca).partial_fit(batches[2]), fed(batches, **options))
+    twin = duplicate(pca)
+    assert_same_bits(twin, pca)
+    twin, whole = twin.partial_fit(batches[2]), fed(batches, **options)
+    # A copy has multiplied the rows that were waiting, which for a sketch is one more truncation.
+    slack = twin.info_.variance_error_bound
+    np.testing.assert_allclose(twin.explained_variance_, whole.explained_variance_, 1e-10, slack)
+    assert twin.n_samples_seen_ == len(DATA)
     assert_same_bits(pca, fed(batches[:2], **options))
     assert duplicate(StreamingPCA(7)).n_components == 7
 
@@ -230,11 +247,18 @@ def test_a_flipped_bit_in_an_array_is_noticed(path):
 @pytest.mark.parametrize("resized", [False, True])
 @pytest.mark.parametrize(
     "name",
-    ["components", "mean", "whitening", "features/selected", "state/scatter", "state/present"],
+    [
+        "components",
+        "mean",
+        "whitening",
+        "features/selected",
+        "state/summary/scatter",
+        "state/present",
+    ],
 )
 def test_an_absent_or_misshapen_array_is_refused(name, resized, path):
     streampca.fit(DATA, 3).save(path)
-    with h5py.File(path, "r+") as file:
+    with h5py.File(unsealed(path), "r+") as file:
         values = file[name][..., :-1]
         del file[name]
         if resized:
@@ -255,10 +279,68 @@ def test_foreign_and_newer_files_are_refused(path):
     with pytest.raises(ReadError, match="HDF5 file, but not a streampca model"):
         load(path)
     pca.save(path, overwrite=True)
-    with h5py.File(path, "r+") as file:
-        file.attrs["format_version"] = 2
-    with pytest.raises(ReadError, match=r"format 2.*upgrade"):
+    with h5py.File(unsealed(path), "r+") as file:
+        file.attrs["format_version"] = 3
+    with pytest.raises(ReadError, match=r"format 3.*upgrade"):
         load(path)
+
+
+def test_any_flipped_bit_is_an_error(path):
+    streampca.fit(pd.DataFrame(DATA, columns=list("abcdefghijkl")), 3).save(path)
+    for at in flipping(path, 300):
+        with pytest.raises(ReadError, match="damaged"):
+            load(path)
+        assert is_model_file(path) == (at >= len("streampca-model "))
+
+
+def _arrays(value):
+    """All those that a pickle of it holds."""
+    found = []
+
+    class Finder(pickle.Pickler):
+        def persistent_id(self, item):
+            if isinstance(item, np.ndarray):
+                found.append(item)
+
+    Finder(io.BytesIO()).dump(value)
+    return found
+
+
+def _assert_no_row(arrays, data):
+    """No stored vector lies along a sample, as it is or less the mean."""
+    rows = np.vstack([data, data - data.mean(axis=0)])
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    stored = np.vstack([a for a in arrays if a.shape[-1:] == data.shape[1:] and a.dtype == float])
+    assert (np.abs(stored @ rows.T) <= 0.99 * np.linalg.norm(stored, axis=1, keepdims=True)).all()
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("rows", [20, 100])
+@pytest.mark.parametrize("solver", ["covariance", "incremental", "krylov", "gram"])
+def test_neither_a_pickle_nor_a_file_holds_a_sample(solver, rows, streamed, path):
+    data = np.random.default_rng(0).standard_normal((rows, 90))
+    data[:, :5] = 0  # where a QR decomposition would leave the first rows as they are
+    options = {"solver": solver, "sketch_size": 90 if solver == "incremental" else None}
+    pca = streampca.fit(data, 3, **options)
+    if streamed and solver in ("covariance", "incremental"):
+        pca = fed(np.split(data, 10), 3, **options)
+    _assert_no_row(_arrays(pca), data)
+    pca.save(path)
+    with h5py.File(path) as file:
+        items = []
+        file.visititems(lambda _, item: items.append(item))
+        _assert_no_row([item[...] for item in items if isinstance(item, h5py.Dataset)], data)
+
+
+@pytest.mark.parametrize("scale", [False, True])
+def test_a_model_of_few_rows_goes_on_from_its_file(scale, path):
+    data = planted(60, 200) * np.logspace(-8 * scale, 8 * scale, 200)
+    pca = streampca.fit(data[:30], 3, scale=scale)
+    loaded = reloaded(pca, path)
+    merged = streampca.merge([loaded, fed([data[30:]], 3, scale=scale)])
+    assert_same_bits(loaded.partial_fit(data[30:]), pca.partial_fit(data[30:]))
+    for model in (loaded, merged):
+        assert_accurate(model, data, scale=scale)
 
 
 def released_rows():
@@ -298,3 +380,34 @@ def test_an_incremental_model_of_format_1_loads_whole_and_goes_on(tmp_path):
     np.testing.assert_allclose(pca.transform(data), scores, atol=1e-10)
     assert 0 < pca.info_.variance_error_bound < pca.explained_variance_[0]
     assert_within_bound(pca.partial_fit(data[400:].reshape(-1, 3, 4)), data, factor=factor)
+
+
+def test_shares_in_a_model_of_format_1_keep_their_divisor(path):
+    data = released_rows()[:400]
+    pca = load(RELEASED / "shares-format-1.h5")  # of 300 rows, each of weight 0.01
+    pca.partial_fit(data[300:], sample_weight=np.full(100, 0.01))
+    for model in (pca, reloaded(pca, path)):
+        np.testing.assert_allclose(model.var_, data.var(axis=0) * 4 / (4 - 1))
+
+
+@pytest.mark.parametrize("solver", ["covariance", "incremental"])
+def test_an_empty_stream_of_format_1_goes_on(solver):
+    pca = load(RELEASED / f"empty-{solver}-format-1.h5")
+    assert_accurate(pca.partial_fit(released_rows()), released_rows())
+
+
+def test_model_file_with_a_flipped_bit_in_an_attribute(tmp_path):
+    X, path = sloped(4321, 6, offset=5), tmp_path / "m.h5"
+    streampca.fit(X, 3).save(path)
+    whole, count = path.read_bytes(), np.float64(4321).tobytes()
+    places = [at for at in range(len(whole)) if whole.startswith(count, at)]
+    assert places, "the sum of the weights is stored another way"
+    for at in places:
+        path.write_bytes(whole[: at + 6] + bytes([whole[at + 6] ^ 0x10]) + whole[at + 7 :])
+        with suppress(StreamPCAError):
+            agrees(streampca.load(path).partial_fit(X[:50]), np.vstack([X, X[:50]]))
+
+
+def test_small_model_makes_a_small_file(tmp_path):
+    streampca.fit(sloped(120, 3480), 10).save(tmp_path / "m.h5")
+    assert (tmp_path / "m.h5").stat().st_size < 10e6  # the data is 3.3 MB

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from reference import assert_accurate, planted, scaled
+from streaming import sloped
 
 import streampca
 
@@ -209,3 +210,9 @@ def test_one_sign_rule_for_every_solver(fit):
 def test_the_same_call_gives_the_same_bits(fit):
     data = planted(3000, 64, dtype=np.float32)
     np.testing.assert_array_equal(fit(data[:900]).components_, fit(data[:900]).components_)
+
+
+def test_dense_and_sparse_parts_of_low_rank():
+    X = np.tile(sloped(600, 2), 20)
+    model = streampca.fit([X[:300], scipy.sparse.csr_array(X[300:])], 5)
+    np.testing.assert_allclose(model.explained_variance_.sum(), X.var(0, ddof=1).sum())

@@ -154,7 +154,8 @@ def test_looking_at_a_model_changes_no_later_bit(solver, tmp_path):
         repr(watched)
         watched.save(tmp_path / "model.h5")
         streampca.merge([watched, watched], [0.5, 1])
-        watched = pickle.loads(pickle.dumps(watched))
+        pickle.dumps(watched)
+        copy.copy(watched).partial_fit(batch)
     assert_same_bits(watched, quiet)
 
 

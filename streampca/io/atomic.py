@@ -89,9 +89,9 @@ def replacing(target: Path, durable: bool = False) -> Iterator[Path]:
 
 
 @contextmanager
-def new_hdf5(path: Path) -> Iterator[Any]:
+def new_hdf5(path: Path, user_block: int = 0) -> Iterator[Any]:
     """Written through a Python file, so that a full disk is a plain `OSError`."""
     import h5py
 
-    with open(path, "w+b") as handle, h5py.File(handle, "w") as file:
+    with open(path, "w+b") as handle, h5py.File(handle, "w", userblock_size=user_block) as file:
         yield file

@@ -18,8 +18,8 @@ from ..options import ModelOptions
 from ..scaling import Scaling
 from ..summaries.accumulator import Accumulator
 from ..summaries.audit import MOST_COMPONENTS, TOLERANCE, Trial
-from ..summaries.centred_rows import CentredRows
 from ..summaries.covariance import PENDING_ROWS, Covariance, RotatedCovariance, batch_rows
+from ..summaries.low_rank import LowRank
 from . import job as costs
 from .job import GUESSED_COMPONENTS, Estimate, Job, Problem, Solution, eigen_bytes, eigen_seconds
 
@@ -198,10 +198,10 @@ def _has_few_rows(problem: Problem) -> bool:
 
 def _solve_from_rows(job: Job) -> Solution:
     """Through the rows' own small Gram matrix. Their SVD resolves tiny variances without a pass."""
-    data = job.accumulate("rows", CentredRows)
-    assert isinstance(data.summary, CentredRows)
+    data = job.accumulate("few rows", LowRank)
+    assert isinstance(data.summary, LowRank)
     scaling = job.scaling(data)
-    rows = np.vstack([*data.summary.pieces, scaling.uncentred])
+    rows = np.vstack([data.summary.factor, scaling.uncentred])
     rows *= scaling.multiplier
     values, left = leading_eigenpairs(rows @ rows.T, job.options.count(scaling.available))
     count = wanted(values, job.options, scaling)
@@ -214,12 +214,13 @@ def _solve_from_rows(job: Job) -> Solution:
 
 def solve(job: Job) -> Solution:
     problem, options = job.problem, job.options
-    if _has_few_rows(problem) and not job.runner.checkpoint:
+    # A checkpoint of format 1 has begun on the scatter, however few the rows.
+    if _has_few_rows(problem) and not job.runner.recall(job.named("scatter")):
         return _solve_from_rows(job)
     trial = None
     if problem.float32_allowed and job.estimate.budget.large:
         count = options.count(min(problem.rows, problem.width))
-        trial = Trial(count, options.share, problem.rows, options.scale, problem.features.factor)
+        trial = Trial(count, options.share, problem.rows, options.scale, problem.factor)
 
     def accumulate(name: str, trial: Trial | None) -> Accumulator:
         job.forget_data()  # a pass that failed its audit is nothing to compare with

@@ -20,7 +20,7 @@ from ..options import ModelOptions
 from ..scaling import Scaling
 from ..summaries.accumulator import Accumulator
 from ..summaries.audit import Trial
-from ..summaries.moments import Moments, Variances
+from ..summaries.moments import Moments, Variances, mean_weight
 from . import covariance
 from .gram_folds import Columns, Presence, Standardiser, new_columns
 from .gram_sizes import estimate as estimate
@@ -53,17 +53,18 @@ def _solve(job: Job, gaps: bool) -> Solution:
         kept = _samples_kept(job, known)
         weights = None if weights is None else weights[kept]
     rows = problem.rows if kept is None else len(kept)
-    standardise = Standardiser(options, problem.features.factor, kept, weights, known)
+    standardise = Standardiser(options, problem.factor, kept, weights, known)
     by_rows = RowScan(problem.source, replace(job.scan.steps, bounds=None))
     limits = Limits(*job.estimate.sizes)
     transposed = None if limits.block_rows else transposed_source(problem)
     scan = FeatureScan(by_rows, problem.width, transposed, limits)
+    weight = float(rows if weights is None else weights.sum())
 
     def run(name: str, trial: Trial | None, left: Array | None) -> tuple[Columns, Scaling]:
         make = partial(new_columns, standardise, trial, left)
         fold = job.runner.fold(job.named(f"{name} {gaps}"), scan, make, job.estimate.budget)
         shift, remainder, squares, present = np.hstack(fold.pieces)
-        moments = Moments(shift, remainder, float(rows if weights is None else weights.sum()))
+        moments = Moments(shift, remainder, weight, mean_weight(weights))
         summary, ragged = Variances(moments, squares), np.zeros(len(shift), bool)
         scaling = job.scaling(Accumulator(summary, options.missing, present > 0, ragged, rows))
         if known:

@@ -14,6 +14,7 @@ from ..scaling import Scaling
 from ..summaries.accumulator import Accumulator
 from ..summaries.audit import Trial
 from ..summaries.covariance import Covariance
+from ..summaries.moments import Moments, mean_weight
 
 Array = np.ndarray
 
@@ -57,8 +58,9 @@ class Standardiser:
         if self.known:
             multiplier = self.known.multiplier[at]
         elif self.options.scale:
+            moments = Moments(weight=groups.weights[0], mean_weight=mean_weight(self.weights))
             with quiet():
-                spread = np.sqrt(squares / max(groups.weights[0] - self.options.ddof, 1e-300))
+                spread = np.sqrt(squares / np.maximum(moments.divisor(self.options.ddof), 1e-300))
             multiplier = (1 if multiplier is None else multiplier) / np.where(spread > 0, spread, 1)
         if multiplier is not None:
             values *= multiplier

@@ -52,6 +52,7 @@ def spectrum(summary: LowRank, scaling: Scaling, options: ModelOptions) -> Spect
     if scaling.uncentred.any():
         rows = np.vstack([rows, scaling.uncentred * scaling.multiplier])
     singular, vectors = singular_rows(rows)
+    assert summary.size is not None
     truncates = summary.size < len(scaling.used)
     if truncates and wanted(singular**2, options, scaling) > summary.size:
         raise OptionError(
@@ -67,8 +68,9 @@ def spectrum(summary: LowRank, scaling: Scaling, options: ModelOptions) -> Spect
 def solve(job: Job) -> Solution:
     (size,), options, width = job.estimate.sizes, job.options, job.problem.width
     known = job.unclipped or (job.survey() if _needs_survey(options, size, width) else None)
-    multiplier = known.multiplier if known else job.problem.features.factor
+    multiplier = known.multiplier if known else job.problem.factor
     data = job.accumulate("factor", partial(LowRank, size=size, multiplier=multiplier))
     assert isinstance(data.summary, LowRank)
     scaling = job.scaling(data)
+    data.summary.conceal()  # so that a model and its file go on to the same bits
     return Solution(spectrum(data.summary, scaling, options), scaling, None if known else data)

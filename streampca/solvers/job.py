@@ -17,7 +17,7 @@ from ..io.source import Source
 from ..kernels.eigen import uses_full_decomposition
 from ..model import Spectrum
 from ..options import ModelOptions
-from ..scaling import Scaling
+from ..scaling import Scaling, finite_factor
 from ..summaries.accumulator import Accumulator
 from ..summaries.moments import Variances
 from ..summaries.statistics import Statistics
@@ -60,6 +60,10 @@ class Problem:
     @property
     def source(self) -> Source:
         return self.scan.source
+
+    @property
+    def factor(self) -> np.ndarray | None:
+        return finite_factor(self.features.factor)
 
     @property
     def rows(self) -> int:

@@ -44,7 +44,7 @@ class _Operator:
         self.job, problem = job, job.problem
         self.scaling: Scaling | None = job.survey() if needs_survey(problem) else None
         known = job.unclipped or self.scaling
-        multiplier = known.multiplier if known else problem.features.factor
+        multiplier = known.multiplier if known else problem.factor
         self.multiplier = np.ones(problem.width) if multiplier is None else multiplier
 
     def _make(self, block: Array, single: bool) -> partial[Product]:

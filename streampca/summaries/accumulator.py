@@ -6,7 +6,7 @@ every summary keeps its width, and the model masks it afterwards.
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -52,12 +52,26 @@ class Accumulator:
     def __post_init__(self) -> None:
         self._first = "the model's earlier data"  # a row that has exactly the `present` features
         self._columns: Array | None = None
-        self._held, self._held_weights, self._count, self._weighted = unset(), unset(), 0, False
-        self._capacity, self._complete = 0, False
+        self._held, self._held_weights, self._count = unset(), unset(), 0
+        self._capacity, self._complete, self._borrowed = 0, False, False
 
-    def __getstate__(self) -> dict[str, Any]:
-        held = slice(self._count)
-        return {**vars(self), "_held": self._held[held], "_held_weights": self._held_weights[held]}
+    def draft(self) -> "Accumulator":
+        """A copy to add rows to, while this one stays as it is. Only one may be in use at a time.
+
+        Most small batches are only collected, below the rows that this one counts, so the summary
+        is copied when it first changes.
+        """
+        draft = object.__new__(Accumulator)
+        draft.__dict__ = self.__dict__.copy()
+        draft._borrowed = True
+        return draft
+
+    def _own_summary(self) -> Variances:
+        if self._borrowed:
+            continuable = self.summary.continuable()
+            self.summary = continuable.draft() if continuable is self.summary else continuable
+            self._borrowed = False
+        return self.summary
 
     @property
     def used(self) -> Array:
@@ -72,34 +86,31 @@ class Accumulator:
             self._drop(lost | gained)
         elif self.missing == "drop_samples":
             if gained.any():  # every row so far lacked a feature that does exist
-                self.summary.finish(Workspace())
+                self._own_summary().finish(Workspace())
                 self.summary.scale_weights(0)
+                self._held = self._held_weights = unset()
                 self.dropped_rows, self.rows, self._count = self.dropped_rows + self.rows, 0, 0
         elif lost.any() or gained.any():
             column = int(np.argmax(lost if lost.any() else gained))
             feature = column if self._columns is None else self._columns[column]
             raise gap_error(f"{place if lost.any() else self._first}, feature {feature}")
-        self.present |= seen
+        self.present = self.present | seen
         self._complete = bool(self.used.all())
         return self.missing != "drop_samples" or not lost.any()
 
     def _drop(self, features: Array) -> None:
         if (features & ~self.ragged).any():
-            self.ragged |= features
-            self.summary.ignore(self.ragged)
+            self.ragged = self.ragged | features
+            self._own_summary().ignore(self.ragged)
 
     def update(self, block: Block, space: Workspace) -> None:
-        """For a pass, which an error ends, so that rows may be added as they are checked."""
+        """Rows are added as they are checked, so an error leaves this accumulator unusable."""
         if self._complete and block.weights is None and 0 < self._capacity <= len(block):
-            taken = self.summary.take_finite(block.data, space)
+            taken = self._own_summary().take_finite(block.data, space)
             self.rows += taken
             if taken == len(block):
                 return
             block = block.take(slice(taken, None)) if taken else block
-        self.add_batch(block, space)
-
-    def add_batch(self, block: Block, space: Workspace) -> None:
-        """A dense block that is rejected leaves everything as it was."""
         self._columns, block = block.columns, block.with_data(blocks.widened(block.data, space))
         if blocks.all_finite(block.data):
             if not self._complete:
@@ -145,7 +156,7 @@ class Accumulator:
     def update_once(self, block: Block, space: Workspace) -> None:
         """Take the only block that is coming, which need not be collected, and finish."""
         self._capacity = 1
-        self.add_batch(block, space)
+        self.update(block, space)
         self._capacity = 0
         self.finish(space)
 
@@ -155,7 +166,7 @@ class Accumulator:
         rows, width = block.data.shape
         capacity = self._capacity or self._measure(width)
         if rows and rows >= _least_unheld(block.data, capacity):
-            self.summary.update(block.data, block.weights, space)
+            self._own_summary().update(block.data, block.weights, space)
         elif rows:
             self._hold(block.data, block.weights, capacity, space)
 
@@ -165,28 +176,27 @@ class Accumulator:
         return self._capacity
 
     def _hold(self, data: Matrix, weights: Array | None, capacity: int, space: Workspace) -> None:
-        if len(self._held) < capacity:  # a copy or a pickle keeps only the rows in use
-            held, held_weights = np.empty((capacity, data.shape[1])), np.ones(capacity)
-            if self._count:
-                held[: self._count], held_weights[: self._count] = self._held, self._held_weights
-            self._held, self._held_weights = held, held_weights
+        if not len(self._held):
+            self._held = np.empty((capacity, data.shape[1]))
+        if weights is not None and not len(self._held_weights):
+            self._held_weights = np.ones(capacity)
         start, stop = self._count, self._count + data.shape[0]
         if stop > capacity:
             for rows in (slice(capacity - start), slice(capacity - start, None)):
                 self._hold(data[rows], None if weights is None else weights[rows], capacity, space)
             return
         self._held[start:stop], self._count = blocks.to_dense(data), stop
-        if weights is not None:
-            self._held_weights[start:stop], self._weighted = weights, True
+        if len(self._held_weights):
+            self._held_weights[start:stop] = 1 if weights is None else weights
         if stop == capacity:
             self._release(space)
 
     def _release(self, space: Workspace) -> None:
-        held = slice(self._count)
-        weights = self._held_weights[held].copy() if self._weighted else None
-        self._held_weights[held], self._count, self._weighted = 1, 0, False
-        if held.stop:
-            self.summary.update(self._held[held], weights, space)
+        """The buffers are let go, since an earlier draft may still count their rows."""
+        rows, weights = self._held[: self._count], self._held_weights[: self._count]
+        self._held, self._held_weights, self._count = unset(), unset(), 0
+        if len(rows):
+            self._own_summary().update(rows, weights if len(weights) else None, space)
 
     def will_multiply(self, block: Block) -> bool:
         """Whether a block might do more than be held."""
@@ -196,19 +206,18 @@ class Accumulator:
 
     def finish(self, space: Workspace) -> None:
         self._release(space)
-        self._held = self._held_weights = unset()
-        self.summary.finish(space)
+        self._own_summary().finish(space)
+        self.summary.moments = self.summary.moments.recentred()
 
-    def finished(self, weight: float = 1, name: str | None = None) -> "Accumulator":
-        """A finished copy, so that reading a result does not change later ones.
+    def finished(self, name: str | None = None) -> "Accumulator":
+        """A finished copy that holds no sample, and whose rows messages call `name`.
 
-        Its sample weights are multiplied by `weight`, and messages call its rows `name`.
+        This one is left as it is, so that reading a result does not change later ones.
         """
-        done = copy.deepcopy(self)
-        done.summary = done.summary.continuable()
+        done = self.draft()
+        done.summary, done._borrowed = copy.deepcopy(self.summary), False
         done.finish(Workspace())
-        if weight != 1:
-            done.summary.scale_weights(weight)
+        done.summary.conceal()
         done._first = name or done._first
         return done
 
@@ -219,8 +228,9 @@ class Accumulator:
             if self._reconcile(other.present, other._first):
                 self.finish(Workspace())
                 self.summary.merge(other.summary)
+                self.summary.moments = self.summary.moments.recentred()
                 self.rows += other.rows
-                self.ragged |= other.ragged
+                self.ragged = self.ragged | other.ragged
                 if self.ragged.any():
                     self.summary.ignore(self.ragged)
                     self._complete = False

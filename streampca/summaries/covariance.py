@@ -15,6 +15,7 @@ from .moments import Variances, unset
 Array = np.ndarray
 
 PENDING_ROWS = 384
+COPIED_STRIP = 64
 
 
 def batch_rows(width: int) -> int:
@@ -34,6 +35,21 @@ class Covariance(Variances):
         self._probes: tuple[Probes, Array] | None = None
         self._pending: list[Array] = []
         self._symmetric = True
+        self._spare = unset()  # the matrix before the last draft, which the next one reuses
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_spare": unset()}
+
+    def draft(self) -> Self:
+        draft = super().draft()
+        draft._pending = list(self._pending)
+        if len(self.scatter):
+            draft.scatter = self._spare if len(self._spare) else aligned(self.scatter.shape)
+            draft._spare, draft._symmetric = self.scatter, False
+            for first in range(0, len(self.scatter), COPIED_STRIP):  # the upper triangle
+                strip = slice(first, first + COPIED_STRIP), slice(first, None)
+                draft.scatter[strip] = self.scatter[strip]
+        return draft
 
     def batch_rows(self, width: int) -> int:
         return batch_rows(width)
@@ -84,6 +100,7 @@ class Covariance(Variances):
             with quiet():
                 self.audit = Audit(vectors @ self.scatter - probed, scale).merged(self.audit)
         self._probes = self.trial = None
+        self._spare = unset()
 
     def _add_summary(self, other: Self) -> None:
         with quiet():
@@ -107,6 +124,14 @@ class RotatedCovariance(Variances):
 
     def batch_rows(self, width: int) -> int:
         return batch_rows(width)
+
+    def update(self, data: Matrix, weights: Array | None, space: Workspace) -> None:
+        rows, width = data.shape
+        most = rows if blocks.is_dense(data) else blocks.DENSE_PIECE // width
+        for at in dense.row_slices(rows, most):
+            super().update(
+                blocks.to_dense(data[at]), None if weights is None else weights[at], space
+            )
 
     def _add_within(self, data: Matrix, weights: Array | None, space: Workspace) -> Groups:
         self.rotated.update(

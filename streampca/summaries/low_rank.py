@@ -8,7 +8,8 @@ import numpy as np
 from ..kernels import blocks, dense
 from ..kernels.blocks import Matrix
 from ..kernels.dense import Groups
-from ..kernels.workspace import Workspace
+from ..kernels.workspace import Workspace, aligned, quiet
+from .covariance import Covariance
 from .moments import Variances, unset
 
 Array = np.ndarray
@@ -25,22 +26,43 @@ class LowRank(Variances):
     """Keeps `size` directions of the centred rows times `multiplier`.
 
     Each truncation removes a positive semidefinite piece of the scatter, so `dropped`, the sum of
-    those pieces' norms, bounds how far any eigenvalue falls short.
+    those pieces' norms, bounds how far any eigenvalue falls short. Without a `size` it keeps
+    everything, and stands for the `Covariance` of far fewer rows than features.
     """
 
-    size: int = 0
+    size: int | None = None
     multiplier: Array | None = None
     factor: Array = field(default_factory=unset)
     dropped: float = 0.0
 
     def __post_init__(self) -> None:
         self._stack = unset()  # `factor` is its leading rows, once there have been updates
+        self._spare = unset()  # the stack before the last draft's, which the next one reuses
+        self._borrowed = False  # whether the factor's rows are another summary's too
+        self.concealed = False  # whether the factor is known to be ΣVᵀ
 
     def batch_rows(self, width: int) -> int:
         return 64
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_stack": unset()}
+        return {**vars(self), "_stack": unset(), "_spare": unset(), "_borrowed": False}
+
+    def draft(self) -> Self:
+        """Rows are added below the shared ones, so those are copied only when they change."""
+        draft = super().draft()
+        draft._borrowed = True
+        return draft
+
+    def _put(self, rows: Array, room: int = 0) -> None:
+        """Make these rows the factor, in a stack of its own. One that keeps all gets `room`."""
+        held, width = rows.shape
+        if self._borrowed:
+            self._stack, self._spare, self._borrowed = self._spare, self._stack, False
+        needed = stack_rows(self.size, width) if self.size else held + room
+        if len(self._stack) < needed:
+            self._stack = np.empty((needed, width))
+        self._stack[:held] = rows
+        self.factor = self._stack[:held]
 
     def _allocate(self, width: int) -> None:
         super()._allocate(width)
@@ -48,20 +70,20 @@ class LowRank(Variances):
 
     def _room(self, rows: int) -> Array:
         """Space for up to `rows` more rows, which count as part of the factor from now on."""
-        held, width = self.factor.shape
-        if not len(self._stack):
-            self._stack = np.empty((stack_rows(self.size, width), width))
-            self._stack[:held] = self.factor
+        held = len(self.factor)
+        if not len(self._stack) or (not self.size and held + rows > len(self._stack)):
+            self._put(self.factor, rows + held + 8)
         free = len(self._stack) - held
-        if free < rows and (free < 64 or held > self.size + 128):
+        if self.size and free < rows and (free < 64 or held > self.size + 128):
             self._truncate()
             held = len(self.factor)
+        self.concealed = False
         self.factor = self._stack[: held + rows]
         return self.factor[held:]
 
     def _truncate(self) -> None:
         rows, width = self.factor.shape
-        if rows <= min(self.size, width):
+        if not self.size or rows <= min(self.size, width):
             return
         # A Gram matrix squares the condition number, which only a truncating sketch can afford.
         if self.size >= width:
@@ -73,8 +95,8 @@ class LowRank(Variances):
             leading = np.ascontiguousarray(vectors[:, -self.size :].T)
             lengths = np.sqrt(np.maximum(values[-self.size :, None], 0))
             kept = leading @ self.factor if rows <= width else lengths * leading
-        self._stack[: len(kept)] = kept
-        self.factor = self._stack[: len(kept)]
+            self.concealed = True
+        self._put(kept)
 
     def _append(self, rows: Array, multiplier: Array | None = None) -> None:
         while len(rows):
@@ -83,8 +105,9 @@ class LowRank(Variances):
             rows = rows[len(room) :]
 
     def update(self, data: Matrix, weights: Array | None, space: Workspace) -> None:
-        most = stack_rows(self.size, data.shape[1]) - min(self.size, data.shape[1]) - 8
-        for rows in dense.row_slices(data.shape[0], most):
+        count, width = data.shape
+        most = stack_rows(self.size, width) - min(self.size, width) - 8 if self.size else count
+        for rows in dense.row_slices(count, most):
             super().update(
                 blocks.to_dense(data[rows]), None if weights is None else weights[rows], space
             )
@@ -101,9 +124,28 @@ class LowRank(Variances):
 
     def finish(self, space: Workspace) -> None:
         if len(self.factor):
-            self._room(0)
             self._truncate()
-            self.factor, self._stack = self.factor.copy(), unset()
+        if len(self._stack) and self.size:
+            self.factor, self._stack, self._borrowed = self.factor.copy(), unset(), False
+        self._spare = unset()
+
+    def conceal(self) -> None:
+        """Turn the rows into ΣVᵀ. A rotation from the left costs no feature its digits."""
+        if not self.concealed and len(self.factor):
+            with quiet():
+                gram = self.factor @ self.factor.T
+            if np.isfinite(gram).all():  # or else there will be no model
+                self.factor, self._stack = np.linalg.eigh(gram)[1].T @ self.factor, unset()
+                self.concealed = True
+
+    def continuable(self) -> Variances:
+        if self.size:
+            return self
+        rows, scatter = self.draft(), aligned((len(self.squares), len(self.squares)))
+        rows.conceal()  # so that a model and its file go on to the same bits
+        dense.add_gram(scatter, rows.factor)
+        dense.mirror(scatter)
+        return Covariance(rows.moments, rows.squares, scatter)
 
     def _add_summary(self, other: Self) -> None:
         super()._add_summary(other)
@@ -112,10 +154,13 @@ class LowRank(Variances):
 
     def scale_weights(self, factor: float) -> None:
         super().scale_weights(factor)
-        self.factor *= np.sqrt(factor)
+        self._multiply(np.sqrt(factor))
         self.dropped *= factor
 
     def ignore(self, features: Array) -> None:
         self.multiplier = np.where(features, 0, 1.0 if self.multiplier is None else self.multiplier)
-        if self.factor.ndim == 2:
-            self.factor[:, features] = 0
+        self._multiply(~features)
+
+    def _multiply(self, factors: float | Array) -> None:
+        if len(self.factor):
+            self.factor, self._stack = self.factor * factors, unset()

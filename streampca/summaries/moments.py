@@ -1,6 +1,7 @@
 """Means and variances, and the mean-shift merge on which every other summary rests."""
 
-from dataclasses import dataclass, field
+import copy
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from ..kernels import blocks
 from ..kernels.blocks import Matrix
 from ..kernels.dense import Groups, squares
-from ..kernels.workspace import Workspace
+from ..kernels.workspace import Workspace, quiet
 
 Array = np.ndarray
 
@@ -17,21 +18,46 @@ def unset() -> Array:
     return np.zeros(0)
 
 
+def mean_weight(weights: Array | None) -> float:
+    """Σw² / Σw, without the squares, which would underflow."""
+    total = 0 if weights is None else weights.sum()
+    return float(weights @ (weights / total)) if total and weights is not None else 1.0
+
+
+def exact_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """a + b as it is rounded, and what the rounding lost (Knuth's two-sum)."""
+    with quiet():
+        total = a + b
+        from_b = total - a
+        return total, (a - (total - from_b)) + (b - from_b)
+
+
 @dataclass(eq=False)
 class Moments:
-    """A mean, kept as a fixed `shift` (a row of the data) plus a `remainder`.
+    """A mean, kept as a fixed `shift` (at first a row of the data) plus a `remainder`.
 
-    A plain running mean would lose the digits that a large offset takes up. `weight` is one number,
-    or one for each feature.
+    A plain running mean would lose the digits that a large offset takes up. `weight` is Σw and
+    `mean_weight` Σw² / Σw, or NaN if that is unknown: each one number, or one for each feature.
+    The arrays are replaced, never changed.
     """
 
     shift: Array = field(default_factory=unset)
     remainder: Array = field(default_factory=unset)
     weight: float | Array = 0.0
+    mean_weight: float | Array = 1.0
 
     @property
     def mean(self) -> Array:
         return self.shift + self.remainder
+
+    def divisor(self, ddof: float) -> float | Array:
+        """Of a variance: W - ddof for weights that are counts, and NumPy's rule for shares."""
+        return self.weight - ddof * np.fmin(1, self.mean_weight)
+
+    def recentred(self) -> "Moments":
+        """The same mean, with a shift that is no longer anyone's sample."""
+        shift, remainder = exact_sum(self.shift, self.remainder)
+        return replace(self, shift=shift, remainder=remainder)
 
     def anchor(self, row: Array) -> None:
         """Take the shift from `row` wherever nothing has been seen yet."""
@@ -40,22 +66,29 @@ class Moments:
         else:
             self.shift = np.where(np.equal(self.weight, 0), row, self.shift)
 
-    def pool(self, groups: Groups) -> Array:
+    def pool(self, groups: Groups, mean_weight: float | Array = 1.0) -> Array:
         """Take in groups of rows. Returns rows whose Gram matrix is the scatter between them."""
         weights = groups.weights.reshape(len(groups.means), -1)
-        total = self.weight + weights.sum(axis=0)
+        added = weights.sum(axis=0)
+        total = self.weight + added
+        divisor = np.where(total > 0, total, 1)
         offsets = groups.means - self.remainder
-        step = (weights * offsets).sum(axis=0) / np.where(total > 0, total, 1)
+        step = (weights * offsets).sum(axis=0) / divisor
         own = np.sqrt(self.weight) * step[None]
         spread = np.concatenate([own, np.sqrt(weights) * (offsets - step)])
         self.remainder = self.remainder + step
-        self.weight = total if np.ndim(self.weight) or len(total) > 1 else float(total[0])
+        pooled = (self.mean_weight * (self.weight / divisor)) + mean_weight * (added / divisor)
+        pooled = np.where(self.mean_weight == mean_weight, mean_weight, pooled)  # to the bit
+        if np.ndim(self.weight) or len(total) > 1:
+            self.weight, self.mean_weight = total, pooled
+        else:
+            self.weight, self.mean_weight = float(total[0]), float(pooled[0])
         return spread
 
     def pool_with(self, other: "Moments") -> Array:
         self.anchor(other.shift)
         mean = (other.shift - self.shift) + other.remainder
-        return self.pool(Groups(np.array([other.weight]), mean[None]))
+        return self.pool(Groups(np.array([other.weight]), mean[None]), other.mean_weight)
 
 
 @dataclass(eq=False)
@@ -78,7 +111,8 @@ class Variances:
             self._allocate(data.shape[1])
         if not np.all(self.moments.weight):
             self.moments.anchor(blocks.first_row(data))
-        self._add_between(self.moments.pool(self._add_within(data, weights, space)))
+        groups = self._add_within(data, weights, space)
+        self._add_between(self.moments.pool(groups, mean_weight(weights)))
 
     def take_finite(self, data: Matrix, space: Workspace) -> int:
         """Add leading rows that have not been checked, if that is safe. Returns how many."""
@@ -97,17 +131,27 @@ class Variances:
         self.finish(Workspace())
 
     def scale_weights(self, factor: float) -> None:
-        self.moments.weight = self.moments.weight * factor
+        moments = self.moments
+        moments.weight, moments.mean_weight = moments.weight * factor, moments.mean_weight * factor
         self.squares *= factor
         if not factor:
-            self.moments.remainder[:] = 0
+            self.moments = Moments(np.zeros_like(moments.shift), np.zeros_like(moments.shift))
 
     def ignore(self, features: Array) -> None:
         """These features will not be used, whatever they hold."""
 
     def continuable(self) -> "Variances":
-        """This summary in the form that takes any number of further rows, and is saved."""
+        """This summary in the form that takes any number of further rows."""
         return self
+
+    def draft(self) -> Self:
+        """A copy to change while this one stays as it is. It may use this one's spare memory."""
+        draft = copy.copy(self)
+        vars(draft).update(vars(self), moments=replace(self.moments), squares=self.squares.copy())
+        return draft
+
+    def conceal(self) -> None:
+        """Once finished, take a form from which the rows cannot be read."""
 
     def _allocate(self, width: int) -> None:
         self.squares = np.zeros(width)

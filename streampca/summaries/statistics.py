@@ -21,11 +21,16 @@ def _variances(values: Array, gaps: Array, weights: Array | None, shift: Array) 
         np.copyto(dense.with_each_row(np.subtract, values, row, values), 0, where=gaps)
 
     totals = dense.count_in_columns(~gaps).astype(float) if weights is None else weights @ ~gaps
+    divisors, mean_weight = np.where(totals > 0, totals, 1), np.ones(len(totals))
+    if weights is not None:
+        largest = weights.max()  # squares of the weights themselves might underflow
+        mean_weight = (weights * (weights / largest)) @ ~gaps / divisors * largest
     weights = dense.weights_or_ones(weights, len(values))
     subtract(shift)
-    mean = weights @ values / np.where(totals > 0, totals, 1)
+    mean = weights @ values / divisors
     subtract(mean)
-    return Variances(Moments(shift, mean, totals), weights @ np.square(values, out=values))
+    moments = Moments(shift, mean, totals, mean_weight)
+    return Variances(moments, weights @ np.square(values, out=values))
 
 
 @dataclass(eq=False)

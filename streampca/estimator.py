@@ -1,9 +1,8 @@
 """`StreamingPCA`, the class that users hold."""
 
-import copy
 import threading
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Self, Unpack
 
@@ -72,7 +71,7 @@ class StreamingPCA(Attributes):
         return pca
 
     def __getstate__(self) -> dict[str, Any]:
-        """What a pickle, a copy or a file takes: no samples, and no shared state."""
+        """What a pickle or a copy takes: no samples, and no shared state."""
         with self._reading:
             fitted = self._fitted
             if fitted and fitted.state:
@@ -277,11 +276,13 @@ class StreamingPCA(Attributes):
 
         `state=False` leaves out what `partial_fit` and `merge` need, which is most of the size.
         """
-        now = copy.copy(self) if state else self._snapshot()
-        fitted = now._seen
-        with suppress(NotFittedError, PrecisionError):  # a stream may have results later
-            streams.solved(fitted, self._options)
-        persistence.save(path, fitted, self._options, overwrite)
+        with self._reading:
+            fitted = self._seen
+            # A stream that has no results at present may have them later.
+            with suppress(NotFittedError, PrecisionError) if state else nullcontext():
+                streams.solved(fitted, self._options)
+            kept = fitted.state.finished() if state and fitted.state else None
+        persistence.save(path, replace(fitted, state=kept), self._options, overwrite)
 
     def __repr__(self) -> str:
         with self._reading:

@@ -18,6 +18,7 @@ _OPTIONS = {
     "missing": "error", "sketch_size": None, "tol": None, "max_passes": None, "random_state": 0,
     "float32_allowed": True,
 }  # fmt: skip
+_NO_WEIGHT: dict[str, Any] = {"weight": 0.0, "mean_weight": 1.0}
 _CONSTANTS = int | float | str | tuple | np.ndarray | np.generic
 
 
@@ -51,7 +52,7 @@ def options_digest(given: Mapping[str, Any]) -> str:
 def state_tree(flat: Mapping[str, Any], missing: str) -> dict[str, Any]:
     """A model file's `/state`, which had everything in one group and left out what was empty."""
     sums = ("shift", "remainder", "squares", "scatter", "factor")
-    empty = {} if "weight" in flat else {"weight": 0.0, **dict.fromkeys(sums, np.zeros(0))}
+    empty = {} if "weight" in flat else dict.fromkeys(sums, np.zeros(0)) | _NO_WEIGHT
     flat = {"present": np.zeros(0), "ragged": np.zeros(0), **empty, **flat}
     summary = {**flat, "moments": {**flat, KIND: "Moments"}, KIND: "Covariance"}
     if flat["solver"] == "incremental":

@@ -110,9 +110,10 @@ def choose_for_stream(options: ModelOptions, width: int, machine: Machine) -> tu
     size = incremental.sketch_size(options, width)
     count = width if options.share else options.count(width)
     model = VECTOR_BYTES * width + 24 * width * min(count, size)
+    # Each state has a draft beside it, which takes the next batch.
     exact = OVERHEAD + 2 * 8 * width**2 + covariance.scratch_bytes(width, machine.cores)
     exact += covariance.solve_bytes(width, count, model)
-    sketched = OVERHEAD + 2 * incremental.state_bytes(size, width) + model
+    sketched = OVERHEAD + 5 * incremental.state_bytes(size, width) // 2 + model
     preferred = width <= CONTINUABLE_WIDTH or options.scale or 3 * size > width
     solver: str
     if options.solver != "auto":

@@ -161,7 +161,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         else:
             pca.fit(iter([X]), progress=False)
         draft._pca, draft.batch_size_ = pca, self._batch_rows(width)
-        self.__dict__ = vars(draft)
+        self.__dict__ = dict(vars(draft))
         return self
 
     def _batch_rows(self, width: int) -> int:

@@ -86,6 +86,7 @@ def draft_of(fitted: Fitted | None, options: ModelOptions) -> Fitted | None:
     if fitted is None:
         return None
     state = continuable(fitted, options, "take more rows").draft()
+    state.summary = state.summary.continuable()
     return Fitted(fitted.features, fitted.epsilon, fitted.model, state, fitted.absent_chunks)
 
 
@@ -113,6 +114,8 @@ def _add_block(state: Accumulator, block: Block, run: RunOptions, space: Workspa
     """Add rows in place. `space` is set up anew each time, so no call affects a later one."""
     if block.data.dtype.char in "dg":
         _refuse_overflow(block)
+    if state.collect(block):
+        return
     if not state.will_multiply(block):
         state.update(block, space)
         return
@@ -123,7 +126,7 @@ def _add_block(state: Accumulator, block: Block, run: RunOptions, space: Workspa
     seconds_a_row = width * min(width, 1024) * BLAS_PRODUCT
     large = rows * seconds_a_row > COMPILED_WORK / 200
     space.compiled = large and (state.rows + rows) * seconds_a_row > COMPILED_WORK / 8
-    single = solver_settings(state)["solver"] == "covariance" and (space.tiled or width <= 256)
+    single = isinstance(state.summary, Covariance) and (space.tiled or width <= 256)
     with blas_threads(1 if single else space.threads):
         state.update(block, space)
 
@@ -136,9 +139,9 @@ def takes_directly(data: Any, features: Features, options: ModelOptions) -> bool
 
 def add_plain(fitted: Fitted, data: np.ndarray, options: ModelOptions, space: Workspace) -> None:
     """Add an array that it `takes_directly`, in place."""
-    state = continuable(fitted, options, "take more rows")
+    assert fitted.state is not None
     try:
-        _add_block(state, Block(data, "the batch", range(len(data))), _DEFAULT_RUN, space)
+        _add_block(fitted.state, Block(data, "the batch", range(len(data))), _DEFAULT_RUN, space)
     except GapError as error:
         raise _on_a_stream(error, options) from None
     fitted.model, fitted.epsilon = None, max(fitted.epsilon, PLAIN_ROUNDING[data.dtype])
@@ -230,7 +233,7 @@ def _accumulate(
     summary, settings = state.summary, solver_settings(state)
     solver, size = settings["solver"], settings["sketch_size"]
     make: Any = Covariance
-    if isinstance(summary, LowRank) and size:
+    if isinstance(summary, LowRank):
         make = partial(LowRank, size=summary.size, multiplier=summary.multiplier)
     # No result is computed yet, gaps cannot be filled, and the model's own state stays in memory.
     missing = "error" if options.missing == "mean" else options.missing

@@ -1,6 +1,5 @@
 """Models of shards merge into the model of all the rows."""
 
-
 import numpy as np
 import pandas as pd
 import pytest

@@ -109,14 +109,19 @@ def _unfolded(item: Any, names: list[str], within: tuple[int, ...]) -> Any:
         names = sorted({*names, *(name for c in _codes(item.__code__) for name in c.co_names)})
         parts = item.__code__, _reached_by(item, names)
     elif isinstance(item, ModuleType):
-        parts = [(name, vars(item)[name]) for name in names if name in vars(item)]
+        settings = _PLAIN | dict | list | tuple | np.ndarray  # which getattr may reach unnamed
+        parts = [
+            (name, value)
+            for name, value in vars(item).items()
+            if name in names or (isinstance(value, settings) and not name.startswith("__"))
+        ]
     elif isinstance(item, type):
         members = [pair for pair in vars(item).items() if pair[0] not in _CLASS_PLUMBING]
         # A dataclass's own records of its fields add nothing to the methods made from them.
         parts = item.__bases__, [pair for pair in members if "__dataclass_" not in pair[0]]
     elif isinstance(item, property):
         parts = [item.fget]
-    elif hasattr(item, "__wrapped__"):  # a cached, compiled or static function
+    elif hasattr(item, "__wrapped__") and _installed_name(type(item)):  # cached, compiled, static
         parts = [item.__wrapped__]
     elif isinstance(item, set | frozenset):
         parts = sorted(digest([_unfolded(each, names, within)]) for each in item)

@@ -17,7 +17,7 @@ Matrix: TypeAlias = Any  # a 2-D ndarray or a canonical scipy.sparse.csr_array
 DENSE_PIECE = 2**20  # values of a sparse block that are filled in at a time
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # not frozen, which is slow to make
 class Block:
     """Rows in memory, and where they came from. `data` may be the caller's: never write to it."""
 

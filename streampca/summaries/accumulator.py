@@ -68,9 +68,7 @@ class Accumulator:
 
     def _own_summary(self) -> Variances:
         if self._borrowed:
-            continuable = self.summary.continuable()
-            self.summary = continuable.draft() if continuable is self.summary else continuable
-            self._borrowed = False
+            self.summary, self._borrowed = self.summary.draft(), False
         return self.summary
 
     @property
@@ -157,7 +155,6 @@ class Accumulator:
         """Take the only block that is coming, which need not be collected, and finish."""
         self._capacity = 1
         self.update(block, space)
-        self._capacity = 0
         self.finish(space)
 
     def _admit(self, block: Block, space: Workspace) -> None:
@@ -198,6 +195,16 @@ class Accumulator:
         if len(rows):
             self._own_summary().update(rows, weights if len(weights) else None, space)
 
+    def collect(self, block: Block) -> bool:
+        """Take a small batch that needs only to be held, if it is one."""
+        data, start = block.data, self._count
+        stop = start + data.shape[0]
+        plain = self._complete and block.weights is None and not len(self._held_weights)
+        if plain and stop < len(self._held) and blocks.is_dense(data) and dense.all_finite(data):
+            self._held[start:stop], self._count, self.rows = data, stop, self.rows + stop - start
+            return True
+        return False
+
     def will_multiply(self, block: Block) -> bool:
         """Whether a block might do more than be held."""
         rows, width = block.data.shape
@@ -206,6 +213,7 @@ class Accumulator:
 
     def finish(self, space: Workspace) -> None:
         self._release(space)
+        self._capacity = 0  # the summary may go on in another form
         self._own_summary().finish(space)
         self.summary.moments = self.summary.moments.recentred()
 

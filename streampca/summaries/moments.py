@@ -77,12 +77,10 @@ class Moments:
         own = np.sqrt(self.weight) * step[None]
         spread = np.concatenate([own, np.sqrt(weights) * (offsets - step)])
         self.remainder = self.remainder + step
-        pooled = (self.mean_weight * (self.weight / divisor)) + mean_weight * (added / divisor)
-        pooled = np.where(self.mean_weight == mean_weight, mean_weight, pooled)  # to the bit
-        if np.ndim(self.weight) or len(total) > 1:
-            self.weight, self.mean_weight = total, pooled
-        else:
-            self.weight, self.mean_weight = float(total[0]), float(pooled[0])
+        if np.count_nonzero(self.mean_weight != mean_weight):  # which spares most fits the rounding
+            pooled = self.mean_weight * (self.weight / divisor) + mean_weight * (added / divisor)
+            self.mean_weight = pooled if len(pooled) > 1 else float(pooled[0])
+        self.weight = total if np.ndim(self.weight) or len(total) > 1 else float(total[0])
         return spread
 
     def pool_with(self, other: "Moments") -> Array:

@@ -1,12 +1,12 @@
 """The top-level functions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Unpack
 
 import numpy as np
 
-from .errors import DataError
+from .errors import DataError, OptionError
 from .estimator import StreamingPCA
 from .execution.machine import Machine
 from .execution.progress import Progress
@@ -27,7 +27,6 @@ from .options import (
     reading_and_run,
 )
 from .planning import Plan, check_width, choose_for_stream
-from .preprocessing import Steps
 from .side_columns import row_scan, with_weights
 from .solvers.job import Problem
 from .summaries.statistics import Statistics
@@ -64,6 +63,11 @@ def plan(data: Any, n_components: Components = "auto", **options: Unpack[AllKeyw
     opened = open_data(data, Request(reading))
     if isinstance(opened, Source):
         return plan_of(pose(opened, model, reading, run))
+    if isinstance(data, Iterator):
+        raise OptionError(
+            "planning looks at the first batch, which an iterator would then have lost; "
+            "use batches = streampca.open(iterator), and give that to both plan and fit"
+        )
     machine = Machine.of(run, portable=False)
     width = Features.of(opened.head, model.features, None).width
     solver, reason, memory = choose_for_stream(model, width, machine)
@@ -105,11 +109,12 @@ def stats(data: Any, **options: Unpack[StatsKeywords]) -> Stats:
     )
     with Progress(run.progress, opened.shape[0]) as progress:
         for source, weights in pieces:
-            steps = Steps(model.preprocess, features.columns_in(source, None))
+            steps = features.steps(source, model.preprocess, None)
             scan = row_scan(source, steps, reading, weights)
             machine = Machine.of(run, source.portable)
             budget = Problem(scan, features, model, machine).survey_budget(48)
-            total.merge(Runner(machine, progress).fold("stats", scan, Statistics, budget))
+            runner = Runner(machine, progress, single_pass=True)
+            total.merge(runner.fold("stats", scan, Statistics, budget))
     if not len(total.low):
         raise DataError(f"{first.name} has no rows{' of positive weight' * bool(total.rows)}")
     moments = total.variances.moments

@@ -1,5 +1,6 @@
 """`StreamingPCA`, the class that users hold."""
 
+import os
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
@@ -10,7 +11,8 @@ import numpy as np
 
 from . import display, labelled, merging, persistence, streams
 from .attributes import Attributes, unshared
-from .errors import DataError, NotFittedError, OptionError, PrecisionError, UnsupportedDataError
+from .errors import NotFittedError, OptionError, PrecisionError, UnsupportedDataError
+from .execution.runner import compare_passes
 from .fitting import Fitted, fit_source
 from .io.opening import Batches, Request, open_data
 from .io.source import Source
@@ -155,8 +157,8 @@ class StreamingPCA(Attributes):
         model, mask = self._model, self._model.feature_mask
         fill = model.mean[mask] if self._options.missing == "mean" else None
         bounds = None if model.bounds is None else model.bounds[:, mask]
-        columns = self._seen.features.used_in(source, mask)
-        return Steps(self._options.preprocess, columns, fill, bounds)
+        steps = self._seen.features.steps(source, self._options.preprocess, model.used_numbers)
+        return replace(steps, fill=fill, bounds=bounds)
 
     def _projection(self) -> RowFunction:
         now = self._snapshot()
@@ -205,6 +207,7 @@ class StreamingPCA(Attributes):
         if labeled:
             _refuse_labelled_file(out)
         output = Output.of(out, overwrite, opened)
+        compare_passes(opened)
         self._fit(opened, reading, run)
         scores = map_rows(self._projection(), opened, run, output)
         return labelled.scores(scores, opened) if labeled else scores
@@ -225,12 +228,7 @@ class StreamingPCA(Attributes):
         function, count = Reconstruction(model), len(model.components)
 
         def steps_for(source: Source | None) -> Steps:
-            if source and source.shape[1] != count:
-                raise DataError(
-                    f"{source.name} has {source.shape[1]} columns, "
-                    f"but the model has {count} components"
-                )
-            return Steps()
+            return Steps(columns=labelled.component_columns(source, count) if source else None)
 
         size = function.basis.size
         rows = RowFunction(
@@ -265,11 +263,17 @@ class StreamingPCA(Attributes):
         """The components as an xarray DataArray with the input's feature axes and coordinates."""
         return labelled.components(self._model, self._seen.features)
 
-    def to_anndata(self, adata: Any, scores: Any = None) -> None:
-        """Fill obsm["X_pca"], varm["PCs"] and uns["pca"]. `scores` default to `adata`'s."""
+    def to_anndata(self, adata: Any, scores: Any = None) -> Any:
+        """Fill obsm["X_pca"], varm["PCs"] and uns["pca"]. `scores` default to `adata`'s.
+
+        For a path, the result is a new AnnData with the file's `obs` and `var` and no `X`.
+        """
+        is_path = isinstance(adata, str | os.PathLike)
         now = self._snapshot()
         scores = now.transform(adata) if scores is None else scores
-        labelled.fill_anndata(adata, scores, now._model, now._seen.features, self._options)
+        filled = labelled.anndata_without_values(adata) if is_path else adata
+        labelled.fill_anndata(filled, scores, now._model, now._seen.features, self._options)
+        return filled if is_path else None
 
     def save(self, path: PathLike, *, state: bool = True, overwrite: bool = False) -> None:
         """Write an HDF5 model file, atomically. Only another model file is replaced unasked.

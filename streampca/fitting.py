@@ -16,6 +16,7 @@ from .execution.progress import Progress
 from .execution.runner import Runner
 from .features import Features
 from .io.atomic import check_target, local_path
+from .io.lazy import counted
 from .io.source import Source
 from .kernels.dense import read_only
 from .model import Model
@@ -40,9 +41,9 @@ def pose(
     machine = Machine.of(run, source.portable)
     check_width(source.shape[1], machine)
     features = Features.of(source, options.features, options.feature_factor)
-    scan = row_scan(
-        source, Steps(options.preprocess, features.chosen), reading, run.sample_weight, targets
-    )
+    steps = Steps(options.preprocess, features.chosen, logged=source.logged)
+    source = counted(source) if options.solver == "gram" else source
+    scan = row_scan(source, steps, reading, run.sample_weight, targets, options.missing)
     rows = scan.source.shape[0]
     known = np.inf if rows is None or scan.weights else rows - options.ddof
     check_size(options, features.width if rows is None else rows, known, features.width)
@@ -71,13 +72,18 @@ def _checkpoint(problem: Problem, run: RunOptions) -> Checkpoint | None:
         if isinstance(value, np.ndarray) or value != defaults[name]
     }
     steps = [described(step) if callable(step) else step for step in problem.options.preprocess]
+    data = [item for source in problem.scan.sources for item in source.fingerprint()]
+    arrays = (array for source in problem.scan.sources for array in source.arrays)
     identity = {
-        "data": digest(item for source in problem.scan.sources for item in source.fingerprint()),
+        "data": digest([*data, *(stamp for array in arrays for _, stamp in array.linked)]),
         "options": digest([changed | {"preprocess": steps} if steps else changed]),
     }
     as_given = changed | {"ddof": given["ddof"]}  # format 1 told 1.0 from 1
     return Checkpoint(
-        path, identity, lambda: {"options": format_1.options_digest(as_given)}, SCHEMA
+        path,
+        identity,
+        lambda: {"data": digest(data), "options": format_1.options_digest(as_given)},
+        SCHEMA,
     )
 
 
@@ -113,14 +119,20 @@ def run_job(
     machine, rows, checkpoint = problem.machine, problem.source.shape[0], _checkpoint(problem, run)
     begun_with = checkpoint.read("solver") if checkpoint else None
     estimate, _ = choose(problem, solver or begun_with)
-    passes = {"krylov": estimate.passes, "gram": 2}.get(estimate.solver, 1)
+    options = problem.options
+    surveys = options.clip or (options.scale and estimate.solver == "incremental")
+    passes = {"krylov": estimate.passes, "gram": 2}.get(estimate.solver, 1) + bool(surveys)
+    single_pass = passes == 1 and options.missing != "mean"
     with (
         Progress(run.progress, None if rows is None else rows * passes) as progress,
         blas_threads(machine.cores) if machine.cores < usable_cores() else nullcontext(),
     ):
-        job = Job(problem, estimate, Runner(machine, progress, checkpoint))
+        job = Job(problem, estimate, Runner(machine, progress, checkpoint, single_pass))
         job.runner.remember("solver", estimate.solver)
-        result = solve_with_gaps(job, solve or SOLVERS[estimate.solver].solve)
+        try:
+            result = solve_with_gaps(job, solve or SOLVERS[estimate.solver].solve)
+        except GapError as error:
+            raise GapError(f"{error}{problem.source.gap_note}") from None
     job.runner.release_cache()
     if checkpoint and getattr(result, "converged", True):
         checkpoint.remove()

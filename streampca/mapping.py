@@ -104,7 +104,7 @@ def _fill(
 ) -> None:
     scan = RowScan(source, rows.steps_for(source))
     machine = Machine.of(run, source.portable)
-    runner, budget = Runner(machine, progress), _budget(rows, scan, machine)
+    runner, budget = Runner(machine, progress, single_pass=True), _budget(rows, scan, machine)
     if not source.shape[0]:
         return
     if not machine.client or sink.parallel:

@@ -180,6 +180,11 @@ class Model:
         """What picks the used features, without a copy if that is all of them."""
         return slice(None) if self.feature_mask.all() else self.feature_mask
 
+    @property
+    def used_numbers(self) -> Array | None:
+        """The used features, or None if that is all of them."""
+        return None if self.feature_mask.all() else np.flatnonzero(self.feature_mask)
+
     def after_reading(self, passes: float, absent_chunks: int) -> "Model":
         return replace(self, info=replace(self.info, passes=passes, absent_chunks=absent_chunks))
 

@@ -98,7 +98,7 @@ def _read_options(group: Any, features: Features) -> ModelOptions:
         random_state=int(group.attrs["random_state"]),
         preprocess=json.loads(group.attrs["preprocess"]),
         features=features.narrow(np.asarray(names)) if named else chosen,
-        feature_factor=None if features.factor is None else features.widen(features.factor, 1),
+        feature_factor=features.labelled_factor(),
     )
 
 
@@ -106,12 +106,12 @@ def _write_features(group: Any, features: Features) -> None:
     labels = features.labels
     _put(group, {"shape": np.array(labels.shape, np.int64), "dims": np.array(labels.dims, object)})
     _put(group, {"selected": features.widen(np.ones(features.width, bool), False)})
-    _put(group, {"factor": features.factor})
+    _put(group, {"factor": features.factor, "quantity": json.dumps(dict(labels.quantity))})
     stored = group.create_group("coordinates")
     for at, each in enumerate(labels.coords):
         _put(stored, {str(at): each.values})
         described = {"dims": json.dumps(each.dims), "attributes": json.dumps(each.attrs)}
-        _put(stored[str(at)], {"name": each.name, **described})
+        _put(stored[str(at)], {"name": each.name, "is_level": each.is_level, **described})
         if features.names is not None and each.name == labels.dims[0]:
             group["names"] = stored[str(at)]  # a second link to it, for other readers
 
@@ -123,8 +123,10 @@ def _read_features(group: Any) -> Features:
     for at in map(str, range(len(stored))):
         values, attrs = read_only(read_array(stored, at)), stored[at].attrs
         dims = tuple(json.loads(attrs["dims"]))
-        coords.append(Coordinate(attrs["name"], dims, values, json.loads(attrs["attributes"])))
-    features = Features(Labels(tuple(shape), tuple(sizes), tuple(coords)))
+        own, is_level = json.loads(attrs["attributes"]), bool(attrs.get("is_level"))
+        coords.append(Coordinate(attrs["name"], dims, values, own, is_level=is_level))
+    quantity = json.loads(group.attrs.get("quantity", "{}"))
+    features = Features(Labels(tuple(shape), tuple(sizes), tuple(coords), (), quantity))
     selected = _array(group, "selected", features.total, dtype=bool)
     features.chosen = None if selected.all() else np.flatnonzero(selected)
     features.factor = _optional(group, "factor", features.width)

@@ -84,7 +84,8 @@ class Regression:
         )
 
         def steps_for(source: Source | None) -> Steps:
-            return Steps(self._options.preprocess, features.used_in(source, mask))
+            needed = None if mask.all() else np.flatnonzero(mask)
+            return features.steps(source, self._options.preprocess, needed)
 
         flat = self.coef_.ndim == 1
         rows = RowFunction(function, function.width, steps_for, "prediction", basis.size, flat)

@@ -129,7 +129,8 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             return validate_data(
                 self, X, reset=reset, accept_sparse=("csr", "csc"), ensure_min_samples=least_rows
             )
-        source = api.open(X)
+        # As everywhere in scikit-learn, the rows of a matrix are its samples, whatever their name.
+        source = api.open(X, sample_axes=0 if getattr(X, "ndim", 0) == 2 else None)
         names = source.feature_names
         if reset:
             self.n_features_in_ = source.shape[1]

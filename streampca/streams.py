@@ -26,7 +26,6 @@ from .kernels.workspace import Workspace, quiet
 from .model import Model
 from .options import ModelOptions, ReadOptions, RunOptions
 from .planning import check_width, choose_for_stream
-from .preprocessing import Steps
 from .scaling import Scaling, finite_factor
 from .side_columns import row_scan, with_weights
 from .solvers import covariance, incremental
@@ -206,8 +205,8 @@ def add_source(
     """Add any data in place, or to a new model."""
     fitted = fitted or begin(source, options, run)
     state, features = continuable(fitted, options, "take more rows"), fitted.features
-    steps = Steps(options.preprocess, features.columns_in(source, features.chosen))
-    scan = row_scan(source, steps, reading, run.sample_weight)
+    steps = features.steps(source, options.preprocess, features.chosen)
+    scan = row_scan(source, steps, reading, run.sample_weight, missing=options.missing)
     if source.shape[0] == 0:
         return fitted
     try:

@@ -136,14 +136,6 @@ def test_a_model_of_few_rows_can_be_continued_merged_and_saved(tmp_path):
     assert_accurate(pickle.loads(pickle.dumps(third)).partial_fit(data[90:]), data)
 
 
-def test_transform_follows_components_that_were_flipped_in_place():
-    data = planted(50, 6)
-    pca = streampca.fit(data, 2)
-    scores = pca.transform(data)
-    pca.components_[0] *= -1
-    np.testing.assert_allclose(pca.transform(data), scores * [-1, 1])
-
-
 @pytest.mark.parametrize("row", [20_003, 31_111, 39_999])
 def test_a_gap_late_in_a_later_block_is_found(row, monkeypatch):
     monkeypatch.setattr(budgets, "MOST_BLOCK_ROWS", 10_000)

@@ -1,9 +1,12 @@
 """Two things that both have labels are matched by them, and never by position."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
-import scanpy
 import xarray as xr
 from meaning import agrees, cells, data, field
 from numpy.testing import assert_allclose
@@ -78,14 +81,25 @@ def test_files_that_disagree_on_a_named_mask(tmp_path):
         streampca.fit(f"{tmp_path}/*.h5ad", 2, features="highly_variable")
 
 
-def test_scanpy_can_ingest_with_our_result():
+INGEST = """
+import anndata, scanpy, sys
+adata = anndata.read_h5ad(sys.argv[1])
+scanpy.pp.neighbors(adata)
+query = adata.copy()
+scanpy.tl.ingest(query, adata, embedding_method="pca")
+assert abs(query.obsm["X_pca"] - adata.obsm["X_pca"]).max() < 1e-6
+"""
+
+
+def test_scanpy_can_ingest_with_our_result(tmp_path):
+    """In a process without numba, which would take most of a minute to compile for scanpy."""
     adata = cells()
     adata.X = adata.X.toarray()
     adata.var["highly_variable"] = np.arange(60) < 40
     streampca.fit(adata, 5, features="highly_variable").to_anndata(adata)
-    scanpy.pp.neighbors(adata)
-    query = adata[:20].copy()
-    scanpy.tl.ingest(query, adata, embedding_method="pca")
+    adata.write_h5ad(tmp_path / "cells.h5ad")
+    command = [sys.executable, "-c", INGEST, tmp_path / "cells.h5ad"]
+    subprocess.run(command, env=os.environ | {"NUMBA_DISABLE_JIT": "1"}, check=True)
 
 
 def test_frame_with_a_text_column_that_is_not_a_feature():

@@ -162,3 +162,10 @@ def test_a_series_with_an_unfinished_or_rewritten_member(tmp_path):
         file.create_dataset("x", (40, 12), "f8", chunks=(10, 12))[:20] = data[80:100]
     assert_refused(source, "changed")
     assert_refused(path, "rows 100 to 100 have no stored chunk", samples=slice(10, None))
+
+
+def test_a_handle_reached_through_a_soft_and_an_external_link(tmp_path):
+    write_hdf5(tmp_path / "other.h5", x=sample(), data=10 * sample(seed=1))
+    links = {"data": h5py.SoftLink("/link"), "link": h5py.ExternalLink("other.h5", "/x")}
+    with h5py.File(write_hdf5(tmp_path / "main.h5", **links)) as file:
+        assert_fits(file["data"], sample())

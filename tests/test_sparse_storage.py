@@ -219,3 +219,12 @@ def test_chunks_of_zeros_that_a_whole_matrix_leaves_out(tmp_path):
     path = store(tmp_path, "x.zarr", "csr", dense.shape, arrays_of(dense, "csr"), 10)
     assert not (path / "X/indptr/c/0").exists() and not (path / "X/indices/c/1").exists()
     assert_reads(path, dense)
+
+
+def test_stored_zeros_are_read_once_they_are_declared(tmp_path):
+    arrays = arrays_of(counts(), "csr")
+    arrays["data"][:60] = 0
+    path = store(tmp_path, "x.zarr", "csr", (150, 12), arrays)
+    assert_refused(path, 'unwritten="fill"')
+    expected = scipy.sparse.csr_array(tuple(arrays.values()), (150, 12)).toarray()
+    assert_reads(path, expected, unwritten="fill")

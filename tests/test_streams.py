@@ -140,7 +140,9 @@ def test_auto_truncates_only_wide_streams():
     assert fed([planted(20, 100)], 3).info_.solver == "covariance"
     wide = planted(20, 6000)
     pca = fed(split(wide, [7]), 3)
-    assert pca.info_.solver == streampca.plan(iter([wide]), 3).solver == "incremental"
+    assert (
+        pca.info_.solver == streampca.plan(streampca.open(iter([wide])), 3).solver == "incremental"
+    )
     assert_accurate(pca, wide)
 
 

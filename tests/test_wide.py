@@ -123,7 +123,10 @@ def test_the_automatic_choice(tmp_path, shape, chunks, options, solver):
 
 
 def test_streams_choose_by_width():
-    solvers = [streampca.plan(iter([np.zeros((2, width))]), 20).solver for width in (4096, 20_000)]
+    solvers = [
+        streampca.plan(streampca.open(iter([np.zeros((2, width))])), 20).solver
+        for width in (4096, 20_000)
+    ]
     assert solvers == ["covariance", "incremental"]
 
 

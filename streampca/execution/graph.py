@@ -75,9 +75,10 @@ def run_on_threads(work: Work, spans: Sequence[Span], advance: Callable[[int], N
 
     graph, root, _ = build_graph(work, spans, on_workers=False)
     pool = ThreadPoolExecutor(work.budget.lanes, initializer=blas_threads.join)
-    with blas_threads(work.budget.threads), pool:
+    with blas_threads(work.budget.threads), pool, ThreadPoolExecutor(1) as scheduler:
         try:
-            return get(graph, root, pool=pool)
+            # Once Polars has set its signal handler, Ctrl-C ends only a wait that has a limit.
+            return scheduler.submit(get, graph, root, pool=pool).result(threading.TIMEOUT_MAX)
         finally:
             stopped.set()  # after Ctrl-C or an error, the other tasks end at their next block
 

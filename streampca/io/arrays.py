@@ -87,7 +87,7 @@ class Array(ABC):
     shape: tuple[int, ...]
     dtype: np.dtype
     stamps: Sequence[tuple[Location, tuple[Any, ...]]] = ()
-    # Files that are watched like those of `stamps`, but are no part of the fingerprint.
+    # Files that are watched like those of `stamps`, but that format 1 of checkpoints did not hash.
     linked: Sequence[tuple[Location, tuple[Any, ...]]] = ()
     token = 0  # tells this array's checksums from those of any other
     remote = False

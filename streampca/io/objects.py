@@ -171,12 +171,12 @@ def _anndata(adata: Any, dataset: str | None, name: str) -> Table:
 
 
 def _hdf5(item: Any, dataset: str | None) -> Table:
-    from .hdf5 import Hdf5Node
+    from .hdf5 import Hdf5Node, own_path
 
     if not item:
         raise DataError("the h5py object belongs to a file that has been closed")
     file = item.file.filename if item.file.driver != "fileobj" else "the HDF5 file"
-    node = Hdf5Node(item, file, (item.name or "").strip("/"))
+    node = Hdf5Node(item, file, own_path(item).strip("/"))
     if item.name and (node.shape is not None or is_sparse_group(node) or dataset):
         # From the root, where the file's convention is told.
         return find_table(Hdf5Node(item.file, file), node.below(dataset or ""))

@@ -109,7 +109,8 @@ def _source(table: Table, request: Request) -> Source:
     if isinstance(values, SparsePart):
         if len(rows) != 1 or (rows[0] and table.columns is not None):
             raise OptionError(f"{name} is sparse, so sample_axes must be 0 or 1")
-        part = values.transposed() if rows[0] else values
+        part = replace(values, guarded=options.unwritten != "fill")
+        part = part.transposed() if rows[0] else part
     elif isinstance(values, Array):
         part = DensePart(values, rows, columns, rows if options.unwritten == "error" else None)
     else:

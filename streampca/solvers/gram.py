@@ -47,8 +47,11 @@ def _samples_kept(job: Job, known: Scaling) -> Array:
 
 def _solve(job: Job, gaps: bool) -> Solution:
     problem, options = job.problem, job.options
-    known = job.survey() if gaps else job.unclipped
     weights, kept = job.scan.all_weights(), None
+    # A survey also refuses bad weights, other than those of rows that are left out anyway.
+    if weights is not None and not (np.isfinite(weights) & (weights >= 0)).all():
+        gaps, weights = True, np.nan_to_num(weights)
+    known = job.survey() if gaps else job.unclipped
     if known and (known.empty_rows or known.dropped_rows):
         kept = _samples_kept(job, known)
         weights = None if weights is None else weights[kept]

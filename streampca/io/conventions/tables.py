@@ -1,30 +1,15 @@
 """What a convention finds, and the look-ups that all of them share."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ...errors import DataError, NotFoundError, listing
 from ..arrays import Array
-from ..labels import Coordinate, Packing
+from ..labels import Coordinate
 from ..nodes import Node
 from ..sparse_parts import SparsePart
-
-
-@dataclass(frozen=True, eq=False)
-class Table:
-    """An array, in the axis order that its users know, with what the format says about it."""
-
-    values: Any  # an Array, a SparsePart or a Dask array
-    dims: tuple[str, ...] | None = None
-    sample_axes: tuple[int, ...] | None = None
-    coords: Sequence[Coordinate] = ()
-    flags: Sequence[Coordinate] = ()
-    packing: Packing | None = None
-    epsilon: float | None = None
-    files: tuple[str, ...] = ()
 
 
 class DatasetNotFoundError(NotFoundError, ValueError, KeyError):

@@ -12,17 +12,17 @@ from numba import njit
 from threadpoolctl import threadpool_limits
 
 import streampca
-from streampca.execution.budgets import Demand, choose_budget
-from streampca.execution.machine import Machine, total_memory, usable_cores
-from streampca.execution.progress import Progress
-from streampca.execution.runner import Runner
-from streampca.execution.scans import RowScan
 from streampca.kernels import dense
 from streampca.kernels.eigen import leading_eigenpairs
 from streampca.kernels.processor import vector_bytes
 from streampca.kernels.tiled import slab_buffers
 from streampca.kernels.tiles import add_triangle
 from streampca.kernels.workspace import Workspace, aligned
+from streampca.passes.budgets import Demand, choose_budget
+from streampca.passes.machine import Machine, total_memory, usable_cores
+from streampca.passes.progress import Progress
+from streampca.passes.runner import Runner
+from streampca.sources.scans import RowScan
 
 from . import data
 

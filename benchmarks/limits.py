@@ -24,7 +24,7 @@ import psutil
 import zarr
 
 import streampca
-from streampca.execution import budgets
+from streampca.passes import budgets
 
 from . import data
 from .measure import peak_memory

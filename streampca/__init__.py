@@ -23,10 +23,10 @@ from .errors import (
     WriteError,
 )
 from .estimator import StreamingPCA, load, merge
-from .io.source import Source
-from .model import Info
-from .planning import Plan
+from .model.results import Info
 from .regression import Regression, regress
+from .solvers.planning import Plan
+from .sources.source import Source
 
 __version__ = "0.1.0"
 

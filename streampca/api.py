@@ -8,13 +8,6 @@ import numpy as np
 
 from .errors import DataError, OptionError
 from .estimator import StreamingPCA
-from .execution.machine import Machine
-from .execution.progress import Progress
-from .execution.runner import Runner
-from .features import Features
-from .fitting import plan_of, pose
-from .io.opening import Batches, Request, open_data
-from .io.source import Source
 from .options import (
     AllKeywords,
     Components,
@@ -26,9 +19,17 @@ from .options import (
     pick,
     reading_and_run,
 )
-from .planning import Plan, check_width, choose_for_stream
-from .side_columns import row_scan, with_weights
+from .passes.machine import Machine
+from .passes.progress import Progress
+from .passes.runner import Runner
 from .solvers.job import Problem
+from .solvers.planning import Plan, check_width, choose_for_stream
+from .solvers.running import define_problem, plan_of
+from .sources.batches import Batches
+from .sources.features import Features
+from .sources.opening import Request, open_data
+from .sources.side_columns import row_scan, with_weights
+from .sources.source import Source
 from .summaries.statistics import Statistics
 
 
@@ -62,7 +63,7 @@ def plan(data: Any, n_components: Components = "auto", **options: Unpack[AllKeyw
     reading, run = reading_and_run(options)
     opened = open_data(data, Request(reading))
     if isinstance(opened, Source):
-        return plan_of(pose(opened, model, reading, run))
+        return plan_of(define_problem(opened, model, reading, run))
     if isinstance(data, Iterator):
         raise OptionError(
             "planning looks at the first batch, which an iterator would then have lost; "

@@ -9,15 +9,12 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from . import display, labelled, merging, persistence, streams
-from .attributes import Attributes, unshared
 from .errors import NotFittedError, OptionError, PrecisionError, UnsupportedDataError
-from .execution.runner import compare_passes
-from .fitting import Fitted, fit_source
-from .io.opening import Batches, Request, open_data
-from .io.source import Source
 from .kernels.workspace import Workspace
-from .mapping import Output, RowFunction, apply, map_rows
+from .model import files, merging, streams
+from .model.attributes import Attributes, unshared
+from .model.fitting import Fitted, fit_source
+from .model.projections import Projection, Reconstruction, SquaredDistances
 from .options import (
     Components,
     FitKeywords,
@@ -30,8 +27,13 @@ from .options import (
     check_keywords,
     split_call,
 )
-from .preprocessing import Steps
-from .projections import Projection, Reconstruction, SquaredDistances
+from .outputs import display, labelled
+from .outputs.mapping import Output, RowFunction, apply, map_rows
+from .passes.runner import compare_passes
+from .sources.batches import Batches
+from .sources.opening import Request, open_data
+from .sources.source import Source
+from .sources.steps import Steps
 
 Array = np.ndarray
 
@@ -286,7 +288,7 @@ class StreamingPCA(Attributes):
             with suppress(NotFittedError, PrecisionError) if state else nullcontext():
                 streams.solved(fitted, self._options)
             kept = fitted.state.finished() if state and fitted.state else None
-        persistence.save(path, replace(fitted, state=kept), self._options, overwrite)
+        files.save(path, replace(fitted, state=kept), self._options, overwrite)
 
     def __repr__(self) -> str:
         with self._reading:
@@ -299,7 +301,7 @@ class StreamingPCA(Attributes):
 
 def load(path: PathLike) -> StreamingPCA:
     """Read a model file. No code in it is run."""
-    return StreamingPCA._of(*persistence.load(path))
+    return StreamingPCA._of(*files.load(path))
 
 
 def merge(models: Iterable[StreamingPCA], weights: Sequence[float] | None = None) -> StreamingPCA:

@@ -6,14 +6,10 @@ from typing import Any, Unpack
 import numpy as np
 
 from .errors import DataError, OptionError
-from .features import Features
-from .fitting import pose, run_job
-from .io.opening import Request, open_source
-from .io.source import Source
 from .kernels.dense import read_only
 from .kernels.eigen import leading_eigenpairs
-from .mapping import RowFunction, apply
-from .model import ONE_PASS_RESOLUTION, rounding_variance, wanted
+from .model.projections import Projection
+from .model.results import rounding_variance
 from .options import (
     AllKeywords,
     Components,
@@ -25,10 +21,15 @@ from .options import (
     pick,
     reading_and_run,
 )
-from .preprocessing import Steps
-from .projections import Projection
-from .scaling import Scaling
+from .outputs.mapping import RowFunction, apply
 from .solvers import covariance
+from .solvers.running import define_problem, run_job
+from .solvers.scaling import Scaling
+from .solvers.spectrum import ONE_PASS_RESOLUTION, wanted
+from .sources.features import Features
+from .sources.opening import Request, open_source
+from .sources.source import Source
+from .sources.steps import Steps
 from .summaries.accumulator import Accumulator
 from .summaries.covariance import Covariance
 
@@ -168,7 +169,7 @@ def regress(
         raise OptionError('regress takes missing="drop_samples" or "drop_features", not "mean"')
     reading, run = reading_and_run(options)
     source = open_source(X, Request(reading, column_allowed=True), "X")
-    problem = pose(source, model, reading, run, y)
+    problem = define_problem(source, model, reading, run, y)
     targets, features, width = problem.scan.targets, problem.features, problem.features.width
     if targets is None:
         raise DataError("regress needs y: one or more targets for each sample of X")

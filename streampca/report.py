@@ -8,10 +8,11 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from . import display, plot
+from . import plot
 from .estimator import StreamingPCA
-from .io.atomic import check_target, local_path, replacing
 from .options import PathLike
+from .outputs import display
+from .storage.atomic import check_target, local_path, replacing
 
 SHOWN_LOADINGS = 6
 SHOWN_VARIANCES = 12

@@ -13,7 +13,7 @@ import numpy as np
 from . import api
 from .errors import DataError, MissingExtraError, OptionError
 from .estimator import StreamingPCA
-from .planning import CONTINUABLE_WIDTH
+from .solvers.planning import CONTINUABLE_WIDTH
 
 try:
     from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin

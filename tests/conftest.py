@@ -1,8 +1,9 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from streampca import mapping, streams
-from streampca.execution import budgets
+from streampca.model import streams
+from streampca.outputs import mapping
+from streampca.passes import budgets
 from streampca.summaries import audit
 
 settings.register_profile(

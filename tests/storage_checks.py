@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from reference import assert_accurate
 
 import streampca
-from streampca.io.arrays import Session
 from streampca.kernels.workspace import Workspace
+from streampca.storage.arrays import Session
 
 # netCDF4, if imported first, puts in plugins that cannot write through h5py.
 hdf5plugin.register()

@@ -7,8 +7,8 @@ import pytest
 from reference import assert_accurate, planted, scaled, variances
 
 import streampca
-from streampca.execution import budgets
 from streampca.kernels import workspace
+from streampca.passes import budgets
 from streampca.summaries import audit
 
 pytestmark = pytest.mark.usefixtures("both_routes", "both_tiles")

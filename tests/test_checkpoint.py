@@ -19,10 +19,11 @@ from streaming import flipping, sloped, unsealed
 from surroundings import store
 
 import streampca
-from streampca import StreamPCAError, estimator, fitting
-from streampca.execution.checkpoint import Checkpoint
+from streampca import StreamPCAError, estimator
 from streampca.options import ModelOptions
-from streampca.schema import SCHEMA
+from streampca.passes.checkpoint import Checkpoint
+from streampca.solvers import running as fitting
+from streampca.solvers.schema import SCHEMA
 from streampca.summaries.covariance import Covariance
 
 TALL, WIDE = planted(3200, 48), planted(40, 4000)

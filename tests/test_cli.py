@@ -17,7 +17,8 @@ from click.testing import CliRunner
 from reference import assert_accurate, planted, variances
 
 import streampca
-from streampca import api, cli
+from streampca import api
+from streampca.cli import commands as cli
 from streampca.options import AllKeywords
 
 X = planted(120, 8, offset=50)

@@ -21,9 +21,8 @@ from test_dask_collections import COLLECTIONS
 from test_rewritten_data import after_one_pass
 
 import streampca
-from streampca import mapping
-from streampca.execution import graph
-from streampca.io import writers
+from streampca.outputs import mapping, writers
+from streampca.passes import graph
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals")
 

@@ -19,8 +19,8 @@ from storage_checks import (
 )
 
 import streampca
-from streampca.io.flat import FlatArray
-from streampca.io.locations import LocalLocation
+from streampca.storage.flat import FlatArray
+from streampca.storage.locations import LocalLocation
 
 DATA = planted(120, 8)
 VARIANTS = ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA"]

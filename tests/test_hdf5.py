@@ -25,9 +25,9 @@ from storage_checks import (
 )
 
 import streampca
-from streampca.io.flat import FlatArray
-from streampca.io.hdf5 import Hdf5Chunks, Hdf5Dataset
-from streampca.io.virtual import VirtualArray
+from streampca.storage.flat import FlatArray
+from streampca.storage.hdf5.datasets import Hdf5Chunks, Hdf5Dataset
+from streampca.storage.hdf5.virtual import VirtualArray
 
 DATA = planted(120, 8)
 GZIP = {"chunks": (25, 3), "compression": "gzip"}

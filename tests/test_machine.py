@@ -6,8 +6,8 @@ import pytest
 from storage_checks import sample
 
 import streampca
-from streampca.execution import machine
 from streampca.kernels import compiling
+from streampca.passes import machine
 
 VERSION_2 = {
     "own": "0::/job/step\n",

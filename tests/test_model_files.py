@@ -27,7 +27,7 @@ from streampca import (
     StreamPCAError,
     load,
 )
-from streampca.persistence import is_model_file
+from streampca.model.files import is_model_file
 
 RELEASED = Path(__file__).parent / "data"
 DATA = np.abs(planted(400, 12))

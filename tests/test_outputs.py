@@ -17,8 +17,8 @@ from reference import planted
 from surroundings import OUTPUT_SUFFIXES, assert_scores, blas_threads, load, store
 
 import streampca
-from streampca.execution import budgets
-from streampca.io import writers
+from streampca.outputs import writers
+from streampca.passes import budgets
 
 DATA = planted(3000, 16)
 OLD = np.arange(400.0).reshape(200, 2)

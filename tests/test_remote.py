@@ -19,7 +19,7 @@ from servers import S3_KEY, S3_SECRET, http_server, s3_server
 from surroundings import assert_scores, store
 
 import streampca
-from streampca.io import remote
+from streampca.storage import remote
 
 DATA = planted(600, 12)
 NAMES = [

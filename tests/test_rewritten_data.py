@@ -8,7 +8,7 @@ from storage_checks import assert_fits, assert_refused, sample
 from surroundings import store
 
 import streampca
-from streampca.io import checksums
+from streampca.storage import checksums
 
 
 def after_one_pass(array, values, rows=None):

@@ -10,10 +10,10 @@ from reference import planted
 from storage_checks import assert_fits, assert_reads, assert_refused, open_files, sample, snapshot
 
 import streampca
-from streampca.io import sparse_parts
-from streampca.io.arrays import Tally
-from streampca.io.parts import Limits
 from streampca.kernels.workspace import Workspace
+from streampca.storage import sparse as sparse_parts
+from streampca.storage.arrays import ReadCounts
+from streampca.storage.parts import Limits
 
 each_layout = pytest.mark.parametrize("layout", ["csr", "csc"])
 each_storage = pytest.mark.parametrize("storage", ["memory", "plain.h5", "gzip.h5", "x.zarr"])
@@ -93,7 +93,7 @@ def test_blocks_of_any_size_make_up_the_matrix(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sparse_parts, "SCAN_ENTRIES", data.draw(sizes))
         patch.setattr(sparse_parts, "ROW_BINS", data.draw(sizes))
-        blocks = source.blocks((start, len(dense)), limits, Workspace(), Tally())
+        blocks = source.blocks((start, len(dense)), limits, Workspace(), ReadCounts())
         found = np.vstack([block.data.toarray() for block in blocks])
     np.testing.assert_array_equal(found, dense[start:])
 

@@ -16,7 +16,8 @@ from scipy import sparse
 from streaming import assert_same_bits, cuts, drifting, fed, seeds, split, with_gaps
 
 import streampca
-from streampca import DataError, NotFittedError, OptionError, StreamingPCA, streams
+from streampca import DataError, NotFittedError, OptionError, StreamingPCA
+from streampca.model import streams
 
 SOLVERS = ["covariance", "incremental"]
 FORMS = [np.asarray, np.asfortranarray, sparse.csr_array, sparse.csc_matrix, pd.DataFrame]

@@ -26,11 +26,11 @@ from zarr import codecs
 from zarr.codecs import numcodecs as wrapped
 
 import streampca
-from streampca.io import chunks as chunk_reading
-from streampca.io.arrays import Tally
-from streampca.io.parts import Limits
-from streampca.io.zarr_arrays import ZarrChunks, ZarrLibraryArray
 from streampca.kernels.workspace import Workspace
+from streampca.storage import chunks as chunk_reading
+from streampca.storage.arrays import ReadCounts
+from streampca.storage.parts import Limits
+from streampca.storage.zarr.arrays import ZarrChunks, ZarrLibraryArray
 
 pytestmark = pytest.mark.filterwarnings("ignore:Numcodecs codecs", "ignore:Consolidated metadata")
 DATA = planted(120, 8)
@@ -221,7 +221,7 @@ def test_bands_of_any_size_make_up_the_matrix(grid, data):
     source = streampca.open(stored, sample_axes=axes)
     expected = np.moveaxis(values(shape), axes, range(len(axes))).reshape(source.shape)
     band_rows = draw(st.integers(1, 2 * source.band_rows))
-    limits, tally = Limits(draw(st.integers(1, band_rows)), band_rows), Tally()
+    limits, tally = Limits(draw(st.integers(1, band_rows)), band_rows), ReadCounts()
     middle = source.floor(draw(st.integers(0, len(expected))))
     found = [
         block.data.copy()

@@ -7,21 +7,21 @@ from functools import partial
 import numpy as np
 
 from ..errors import MemoryLimitError, PrecisionError
-from ..execution.budgets import Demand, choose_budget, decodings
-from ..execution.machine import blas_threads
-from ..execution.tasks import Budget
 from ..kernels import dense, sparse
 from ..kernels.blocks import DENSE_PIECE
 from ..kernels.eigen import leading_eigenpairs, singular_rows
-from ..model import Spectrum, wanted
 from ..options import ModelOptions
-from ..scaling import Scaling
+from ..passes.budgets import Demand, choose_budget, decodings
+from ..passes.machine import blas_threads
+from ..passes.tasks import Budget
 from ..summaries.accumulator import Accumulator
-from ..summaries.audit import MOST_COMPONENTS, TOLERANCE, Trial
+from ..summaries.audit import MOST_COMPONENTS, TOLERANCE, Float32Trial
 from ..summaries.covariance import PENDING_ROWS, Covariance, RotatedCovariance, batch_rows
 from ..summaries.low_rank import LowRank
 from . import job as costs
 from .job import GUESSED_COMPONENTS, Estimate, Job, Problem, Solution, eigen_bytes, eigen_seconds
+from .scaling import Scaling
+from .spectrum import Spectrum, wanted
 
 Array = np.ndarray
 
@@ -94,7 +94,7 @@ def spectrum(summary: Covariance, scaling: Scaling, options: ModelOptions) -> Sp
         count = min(size, 4 * count)
     vectors = spread(vectors[:needed], active)
     if summary.audit:
-        doubt = summary.audit.doubt(vectors, scaling.multiplier)
+        doubt = summary.audit.error_bounds(vectors, scaling.multiplier)
         if not (trusted := doubt <= TOLERANCE * values[:needed]).all():
             raise PrecisionError(
                 f"variance {int(trusted.argmin()) + 1} is now too small for the float32 "
@@ -172,14 +172,14 @@ def _refined(job: Job, summary: Covariance, scaling: Scaling) -> Spectrum:
 
 
 def audited(
-    accumulate: Callable[[str, Trial | None], Accumulator],
+    accumulate: Callable[[str, Float32Trial | None], Accumulator],
     scaling_of: Callable[[Accumulator], Scaling],
-    trial: Trial | None,
+    trial: Float32Trial | None,
     options: ModelOptions,
 ) -> Solution:
     """Try float32 products, and make the pass again in float64 if they fail their audit."""
 
-    def attempt(name: str, trial: Trial | None) -> Solution:
+    def attempt(name: str, trial: Float32Trial | None) -> Solution:
         data = accumulate(name, trial)
         assert isinstance(data.summary, Covariance)
         if data.summary.audit and not data.summary.audit.in_range(data.summary.squares):
@@ -220,9 +220,9 @@ def solve(job: Job) -> Solution:
     trial = None
     if problem.float32_allowed and job.estimate.budget.large:
         count = options.count(min(problem.rows, problem.width))
-        trial = Trial(count, options.share, problem.rows, options.scale, problem.factor)
+        trial = Float32Trial(count, options.share, problem.rows, options.scale, problem.factor)
 
-    def accumulate(name: str, trial: Trial | None) -> Accumulator:
+    def accumulate(name: str, trial: Float32Trial | None) -> Accumulator:
         job.forget_data()  # a pass that failed its audit is nothing to compare with
         return job.accumulate(name, partial(Covariance, trial=trial))
 

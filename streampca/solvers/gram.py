@@ -12,20 +12,20 @@ from typing import Any
 import numpy as np
 
 from ..errors import GapError
-from ..execution.scans import FeatureScan, RowScan
-from ..io.parts import Limits
 from ..kernels.eigen import singular_rows
-from ..model import Spectrum
 from ..options import ModelOptions
-from ..scaling import Scaling
+from ..sources.scans import FeatureScan, RowScan
+from ..storage.parts import Limits
 from ..summaries.accumulator import Accumulator
-from ..summaries.audit import Trial
+from ..summaries.audit import Float32Trial
 from ..summaries.moments import Moments, Variances, mean_weight
 from . import covariance
 from .gram_folds import Columns, Presence, Standardiser, new_columns
 from .gram_sizes import estimate as estimate
 from .gram_sizes import transposed_source
 from .job import Job, Solution
+from .scaling import Scaling
+from .spectrum import Spectrum
 
 Array = np.ndarray
 
@@ -63,7 +63,7 @@ def _solve(job: Job, gaps: bool) -> Solution:
     scan = FeatureScan(by_rows, problem.width, transposed, limits)
     weight = float(rows if weights is None else weights.sum())
 
-    def run(name: str, trial: Trial | None, left: Array | None) -> tuple[Columns, Scaling]:
+    def run(name: str, trial: Float32Trial | None, left: Array | None) -> tuple[Columns, Scaling]:
         make = partial(new_columns, standardise, trial, left)
         fold = job.runner.fold(job.named(f"{name} {gaps}"), scan, make, job.estimate.budget)
         shift, remainder, squares, present = np.hstack(fold.pieces)
@@ -96,7 +96,7 @@ def _left_vectors(job: Job, rows: int, run: Callable[..., Any]) -> tuple[Array, 
     found = covariance.audited(
         lambda name, trial: run(name, trial, None)[0].gram,
         lambda data: Scaling.of(data, plain, None),
-        Trial(count, options.share, problem.width, False, None) if single else None,
+        Float32Trial(count, options.share, problem.width, False, None) if single else None,
         plain,
     ).spectrum
     vectors = found.vectors if len(found.vectors) else np.eye(1, rows)

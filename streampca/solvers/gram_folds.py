@@ -10,11 +10,11 @@ from ..kernels import blocks, dense
 from ..kernels.blocks import Block
 from ..kernels.workspace import Workspace, quiet
 from ..options import ModelOptions
-from ..scaling import Scaling
 from ..summaries.accumulator import Accumulator
-from ..summaries.audit import Trial
+from ..summaries.audit import Float32Trial
 from ..summaries.covariance import Covariance
 from ..summaries.moments import Moments, mean_weight
+from .scaling import Scaling
 
 Array = np.ndarray
 
@@ -99,7 +99,9 @@ class Columns:
             self.gram.merge(other.gram)
 
 
-def new_columns(standardise: Standardiser, trial: Trial | None, left: Array | None) -> Columns:
+def new_columns(
+    standardise: Standardiser, trial: Float32Trial | None, left: Array | None
+) -> Columns:
     fold = Columns(Accumulator(Covariance(trial=trial)) if left is None else None)
     fold.standardise, fold.left = standardise, left
     return fold

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from ..errors import MemoryLimitError, OptionError
-from ..execution.budgets import Demand, choose_budget, decodings, too_little_memory
-from ..execution.scans import RowScan
-from ..execution.tasks import Budget
-from ..io.lazy import LazySource
-from ..io.parts import Limits
-from ..io.source import Source
 from ..kernels import dense
+from ..passes.budgets import Demand, choose_budget, decodings, too_little_memory
+from ..passes.tasks import Budget
 from ..sizes import ceil_div
+from ..sources.lazy import LazySource
+from ..sources.scans import RowScan
+from ..sources.source import Source
+from ..storage.parts import Limits
 from . import covariance
 from . import job as costs
 from .job import Estimate, Problem, eigen_seconds

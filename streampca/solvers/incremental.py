@@ -5,15 +5,15 @@ from functools import partial
 import numpy as np
 
 from ..errors import OptionError
-from ..execution.budgets import Demand, decodings
 from ..kernels.eigen import singular_rows
-from ..model import ONE_PASS_RESOLUTION, Spectrum, wanted
 from ..options import AUTO_COMPONENTS, ModelOptions
-from ..scaling import Scaling
+from ..passes.budgets import Demand, decodings
 from ..summaries.low_rank import LowRank, stack_rows
 from . import job as costs
 from .covariance import REFINED_RESOLUTION
 from .job import GUESSED_COMPONENTS, Estimate, Job, Problem, Solution
+from .scaling import Scaling
+from .spectrum import ONE_PASS_RESOLUTION, Spectrum, wanted
 
 
 def sketch_size(options: ModelOptions, width: int) -> int:

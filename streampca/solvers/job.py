@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..execution.budgets import Demand, choose_budget
-from ..execution.machine import Machine
-from ..execution.runner import Runner
-from ..execution.scans import RowScan
-from ..execution.tasks import Budget
-from ..features import Features
-from ..io.source import Source
 from ..kernels.eigen import uses_full_decomposition
-from ..model import Spectrum
 from ..options import ModelOptions
-from ..scaling import Scaling, finite_factor
+from ..passes.budgets import Demand, choose_budget
+from ..passes.machine import Machine
+from ..passes.runner import Runner
+from ..passes.tasks import Budget
+from ..sources.features import Features
+from ..sources.scans import RowScan
+from ..sources.source import Source
 from ..summaries.accumulator import Accumulator
 from ..summaries.moments import Variances
 from ..summaries.statistics import Statistics
+from .scaling import Scaling, finite_factor
+from .spectrum import Spectrum
 
 # The cost model, in seconds of one core. Only the ratios matter, and they are fixed: a choice that
 # depended on a timing would not repeat.

@@ -5,18 +5,18 @@ from functools import partial
 
 import numpy as np
 
-from ..execution.budgets import too_little_memory
 from ..kernels import dense
 from ..kernels.eigen import Ritz, Subspace, orthonormal
 from ..kernels.workspace import quiet
-from ..model import Spectrum, wanted
-from ..scaling import Scaling
+from ..passes.budgets import too_little_memory
 from ..summaries.accumulator import Accumulator
 from ..summaries.audit import TOLERANCE, in_float32_range
 from ..summaries.product import Product
 from .job import Job, Solution
 from .krylov_sizes import estimate as estimate
 from .krylov_sizes import needs_survey
+from .scaling import Scaling
+from .spectrum import Spectrum, wanted
 
 Array = np.ndarray
 

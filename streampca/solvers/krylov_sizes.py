@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from ..errors import MemoryLimitError
-from ..execution.budgets import NUMBA_BYTES, Demand, decodings, with_cache
-from ..execution.tasks import Budget
 from ..kernels.processor import vector_bytes
+from ..passes.budgets import NUMBA_BYTES, Demand, decodings, with_cache
+from ..passes.tasks import Budget
 from ..sizes import round_up
 from . import job as costs
 from .job import Estimate, Problem

@@ -46,7 +46,7 @@ class Audit:
         """Whether nothing overflowed."""
         return bool(np.isfinite(self.error).all() and np.isfinite(diagonal).all())
 
-    def doubt(self, vectors: Array, multiplier: Array) -> Array:
+    def error_bounds(self, vectors: Array, multiplier: Array) -> Array:
         """How far the eigenvalue of each row of `vectors` may be from the truth.
 
         An eigenvalue of the exact matrix lies within ‖Ev‖ of it. The floor of a hundredth of ‖E‖
@@ -59,7 +59,7 @@ class Audit:
 
 
 @dataclass(eq=False)
-class Trial:
+class Float32Trial:
     """What decides, from a first block, whether float32 is likely to pass its audit."""
 
     count: int

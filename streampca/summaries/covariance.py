@@ -9,7 +9,7 @@ from ..kernels import blocks, dense
 from ..kernels.blocks import Matrix
 from ..kernels.dense import Groups, Probes
 from ..kernels.workspace import Workspace, aligned, quiet
-from .audit import Audit, Trial
+from .audit import Audit, Float32Trial
 from .moments import Variances, unset
 
 Array = np.ndarray
@@ -29,7 +29,7 @@ class Covariance(Variances):
 
     scatter: Array = field(default_factory=unset)
     audit: Audit | None = None
-    trial: Trial | None = None
+    trial: Float32Trial | None = None
 
     def __post_init__(self) -> None:
         self._probes: tuple[Probes, Array] | None = None

@@ -1,0 +1,1 @@
+"""What a file or object means: its values, gaps, labels and units, whatever the storage."""

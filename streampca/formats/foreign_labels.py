@@ -1,0 +1,82 @@
+"""The labels of pandas and xarray objects."""
+
+import sys
+from collections.abc import Set
+from typing import Any
+
+import numpy as np
+
+from ..storage.memory import unmasked
+from .foreign import is_a
+from .labels import Coordinate, Labelled, Labels, numbered
+
+
+def _plain_index(index: Any) -> Any:
+    """With zoned times in UTC, and periods as their beginnings."""
+    if is_a(index, "pandas", "PeriodIndex"):
+        return index.to_timestamp()
+    return index.tz_convert(None) if getattr(index, "tz", None) else index
+
+
+def index_coordinates(index: Any, dim: str) -> list[Coordinate]:
+    """A pandas index, or each level of a MultiIndex."""
+    if index.nlevels == 1:
+        return [Coordinate(dim, (dim,), _plain_index(index))]
+    names = (
+        f"{dim}_level_{at}" if n in (None, dim) else str(n) for at, n in enumerate(index.names)
+    )
+    return [
+        Coordinate(name, (dim,), _plain_index(index.get_level_values(at)), is_level=True)
+        for at, name in enumerate(names)
+    ]
+
+
+def coordinates_of(array: Any) -> list[Coordinate]:
+    """A DataArray's coordinates. A stacked axis is described by its levels."""
+    coords = []
+    for key, coordinate in array.coords.items():
+        variable, index = coordinate.variable, array.indexes.get(key)
+        stacked = is_a(index, "pandas", "MultiIndex")
+        if stacked and key not in index.names:
+            continue
+        if variable.size and is_a(
+            variable.dtype == object and variable.values.flat[0], "cftime", "datetime"
+        ):
+            # As numbers, which a model file can hold.
+            variable = sys.modules["xarray"].coders.CFDatetimeCoder().encode(variable)
+        attrs = {k: value for k, value in variable.attrs.items() if isinstance(value, str)}
+        dims = tuple(map(str, variable.dims))
+        coords.append(Coordinate(str(key), dims, variable, attrs, is_level=stacked))
+    return coords
+
+
+def _values(value: Any) -> np.ndarray:
+    """A gap is False in a mask, and NaN among numbers."""
+    if is_a(value, "pandas", "Series") and value.dtype.kind in "biuf" and value.hasnans:
+        mask = value.dtype.kind == "b"
+        return value.to_numpy(bool if mask else float, na_value=False if mask else np.nan)
+    if is_a(value, "numpy.ma", "MaskedArray") and value.dtype == bool:
+        return value.filled(False)
+    values = unmasked(list(value) if isinstance(value, Set) else value)
+    if values.dtype == object and {bool} <= set(map(type, values.flat)) <= {
+        bool,
+        type(None),
+        float,
+    }:
+        return np.equal(values, True)
+    return values
+
+
+def labelled(value: Any) -> Labelled:
+    """A mask, factor or other small array in memory, with whatever labels it has."""
+    if isinstance(value, Labelled):
+        return value
+    values = _values(value)
+    dims, coords = tuple(map(numbered, range(values.ndim))), []
+    if is_a(value, "pandas", "Series"):
+        dims, coords = ("index",), index_coordinates(value.index, "index")
+        if value.index.nlevels == 1 and isinstance(name := value.index.name, str):
+            dims, coords = (name,), index_coordinates(value.index, name)
+    elif is_a(value, "xarray", "DataArray"):
+        dims, coords = tuple(map(str, value.dims)), coordinates_of(value)
+    return Labelled(values, Labels(values.shape, dims, tuple(coords)))

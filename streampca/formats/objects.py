@@ -1,0 +1,251 @@
+"""Other libraries' objects as tables, recognised without importing those libraries."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError, UnsupportedDataError, listing
+from ..storage.arrays import Box, StoredArray
+from ..storage.flat import behind_memmap
+from ..storage.locations import LocalLocation, Location
+from ..storage.memory import MemoryArray
+from ..storage.sparse import SparsePart
+from ..storage.zarr.store import StoreLocation, ZarrNode
+from .cells import DIMS, may_be_logged
+from .cf import helper_names, is_bounds, quantity, time_axes
+from .encoding import Encoding
+from .foreign import files_behind, is_a
+from .foreign_labels import coordinates_of
+from .frames import frame_table
+from .labels import Coordinate
+from .lookup import DatasetNotFoundError, is_sparse_group
+from .registry import find_table
+from .variable import Variable
+
+
+class _Tensor(MemoryArray):
+    """Converted a box at a time, since NumPy has no bfloat16 and the tensor may be on a GPU."""
+
+    def _slice(self, box: Box) -> Any:
+        values = self.values[box].cpu()
+        return (values.float() if self.dtype == np.float32 else values).numpy()
+
+
+def _tensor(tensor: Any, name: str) -> Variable:
+    torch = sys.modules["torch"]
+    tensor = tensor.detach()
+    if tensor.layout != torch.strided:
+        from scipy.sparse import coo_array
+
+        entries = tensor.to_sparse_coo().coalesce().cpu()
+        matrix = coo_array(
+            (entries.values().double().numpy(), tuple(entries.indices().numpy())), tensor.shape
+        )
+        return Variable(_sparse(matrix, name))
+    if not tensor.is_floating_point():
+        return Variable(_Tensor(tensor, name, torch.empty(0, dtype=tensor.dtype).numpy().dtype))
+    dtype = np.float64 if tensor.dtype == torch.float64 else np.float32
+    return Variable(_Tensor(tensor, name, dtype), epsilon=torch.finfo(tensor.dtype).eps)
+
+
+class _NetcdfVariable(MemoryArray):
+    """It decodes as it is sliced. The library behind it crashes if two threads enter it."""
+
+    lock = threading.Lock()
+
+    def _slice(self, box: Box) -> Any:
+        with self.lock:
+            return self.values[box].astype(float)
+
+
+def _sparse(matrix: Any, name: str) -> SparsePart:
+    if len(matrix.shape) != 2:
+        raise DataError(f"{name} is sparse with shape {matrix.shape}; it needs two axes")
+    if getattr(matrix, "format", "") not in ("csr", "csc"):
+        matrix = matrix.tocsr()
+    arrays = (MemoryArray(values, name) for values in (matrix.data, matrix.indices, matrix.indptr))
+    return SparsePart(name, matrix.shape, matrix.format == "csr", *arrays)
+
+
+def _named(keys: Sequence[str], get: Callable[[str], Any], dataset: str | None, name: str) -> str:
+    """`dataset` if it is among the keys, or else the only key."""
+    if dataset in keys or (dataset is None and len(keys) == 1):
+        return dataset or keys[0]
+    shapes = listing((f"{key!r} {get(key).shape}" for key in keys), 30) or "none"
+    if dataset is None:
+        raise DataError(f"{name} holds {len(keys)} arrays; choose one with dataset=: {shapes}")
+    raise DatasetNotFoundError(f"{name} has no dataset {dataset!r}; it has {shapes}")
+
+
+def _encoding(array: Any, name: str) -> Encoding | None:
+    """What xarray has left to decode. Arithmetic keeps the attributes, but not the `encoding`."""
+    attrs, done = dict(array.attrs), array.encoding
+    as_read, netcdf = "dtype" in done, "source" in done and "chunks" not in done
+    if not as_read and array.dtype.kind == "f":
+        attrs = {key: value for key, value in attrs.items() if not key.startswith("valid_")}
+        if (left := Encoding.of(attrs.get, array.dtype, False)) and left.scales:
+            raise DataError(
+                f"{name} holds floats but has the attribute scale_factor or add_offset, so it is "
+                "unclear whether they have been applied. Use .drop_attrs(deep=False) if they have, "
+                "and xarray.decode_cf if not"
+            )
+    if not as_read or not {
+        "_FillValue",
+        "missing_value",
+        "scale_factor",
+        "add_offset",
+        "_Unsigned",
+    } & set(done):
+        return Encoding.of(attrs.get, array.dtype, netcdf)
+    # It applies neither valid ranges nor NetCDF's default fill.
+    stored = Encoding.of((attrs | done).get, np.dtype(done["dtype"]), netcdf)
+    if stored and "_FillValue" in done:
+        stored = replace(stored, marks=())
+    return stored.after_scaling(array.dtype) if stored and stored.masks else None
+
+
+def _data_array(array: Any, name: str) -> Variable:
+    dims, coords = tuple(map(str, array.dims)), coordinates_of(array)
+    return Variable(
+        # A variable that is still on disk is sliced first and loaded after.
+        array.data if array.chunks else MemoryArray(array.variable, name),
+        dims,
+        time_axes(dims, coords),
+        coords,
+        encoding=_encoding(array, name),
+        files=files_behind(array),
+        quantity=quantity(array.name, array.attrs.get("units"), coords),
+    )
+
+
+def _dataset(data: Any, dataset: str | None, name: str) -> Variable:
+    helpers = {key for v in data.variables.values() for key in helper_names(v.attrs.get)}
+    numeric = {str(key): v for key, v in data.data_vars.items() if v.dtype.kind in "biuf"}
+    keys = [
+        key
+        for key, v in numeric.items()
+        if key == dataset or (v.ndim > 1 and key not in helpers and not is_bounds(key, v.shape))
+    ]
+    return _data_array(numeric[_named(keys, numeric.get, dataset, name)], name)
+
+
+def _anndata(adata: Any, dataset: str | None, name: str) -> Variable:
+    @cache
+    def get(key: str) -> Any:
+        """Only on demand, since a view copies each matrix that is asked for."""
+        slot, _, inner = key.partition("/")
+        return adata.raw.X if slot == "raw" else getattr(adata, slot)[inner] if inner else adata.X
+
+    dataset = "raw/X" if dataset in ("raw", "raw.X") else dataset and dataset.strip("/")
+    keys = [f"{slot}/{key}" for slot in ("layers", "obsm") for key in getattr(adata, slot) if key]
+    keys += [] if adata.raw is None else ["raw/X"]
+    if dataset not in keys and get("X") is not None:
+        keys, dataset = ["X", *keys], dataset or "X"
+    dataset = _named(keys, get, dataset, name)
+    values = get(dataset)
+    frames = {"obs": adata.obs}
+    if not dataset.startswith("obsm/"):
+        frames["var"] = adata.raw.var if dataset == "raw/X" else adata.var
+    coords = [Coordinate(dim, (dim,), frame.index) for dim, frame in frames.items()]
+    flags = [
+        Coordinate(str(column), (dim,), np.asarray(frame[column].fillna(False), bool))
+        for dim, frame in frames.items()
+        for column in frame.columns
+        if frame[column].dtype.kind == "b"
+    ]
+    inner = table_of(values, None, name)
+    if inner is None or len(inner.values.shape) != 2:
+        raise UnsupportedDataError(f"{dataset!r} of {name} is not a matrix")
+    if is_a(values, "pandas", "DataFrame"):
+        coords += [
+            replace(c, name="var", dims=("var",)) for c in inner.coords if c.name == "column"
+        ]
+    logged = "log1p" in adata.uns and may_be_logged(dataset)
+    return Variable(inner.values, DIMS, (0,), coords, flags, files=inner.files, logged=logged)
+
+
+def _hdf5(item: Any, dataset: str | None) -> Variable:
+    from ..storage.hdf5.datasets import Hdf5Node, own_path
+
+    if not item:
+        raise DataError("the h5py object belongs to a file that has been closed")
+    file = item.file.filename if item.file.driver != "fileobj" else "the HDF5 file"
+    node = Hdf5Node(item, file, own_path(item).strip("/"))
+    if item.name and (node.shape is not None or is_sparse_group(node) or dataset):
+        # From the root, where the file's convention is told.
+        return find_table(Hdf5Node(item.file, file), node.below(dataset or ""))
+    return find_table(Hdf5Node(item, f"{file}:{node.path}".rstrip(":")), dataset)
+
+
+def _zarr(item: Any, dataset: str | None) -> Variable:
+    store = item.store
+    top: Location = (
+        LocalLocation(os.path.abspath(store.root))
+        if is_a(store, "zarr.storage", "LocalStore")
+        else StoreLocation(store, "")
+    )
+    node = ZarrNode.at(top.child(item.path) if item.path else top)
+    if node is None:
+        raise top.child(item.path).absent()
+    is_array = node.shape is not None or is_sparse_group(node)
+    if item.path and is_array and (root := ZarrNode.at(top)):
+        # From the root, where the store's convention is told.
+        return find_table(root, f"{item.path}/{dataset or ''}")
+    return find_table(node, dataset)
+
+
+def table_of(data: Any, dataset: str | None, name: str) -> Variable | None:
+    """The table in an object, or None if it is not one array or container."""
+    if is_a(data, "h5py", "Dataset", "Group"):
+        return _hdf5(data, dataset)
+    if is_a(data, "zarr", "Array", "Group"):
+        return _zarr(data, dataset)
+    if is_a(data, "anndata", "AnnData"):
+        return _anndata(data, dataset, name)
+    if is_a(data, "xarray", "Dataset"):
+        return _dataset(data, dataset, name)
+    table = _single_table(data, name)
+    if table and dataset is not None:
+        raise DatasetNotFoundError(
+            f"{name} is a single array, so dataset={dataset!r} names nothing"
+        )
+    return table
+
+
+def _single_table(data: Any, name: str) -> Variable | None:
+    values: StoredArray | None
+    if isinstance(data, np.ndarray):
+        values = behind_memmap(data) if isinstance(data, np.memmap) else None
+        values = values or MemoryArray(data if hasattr(data, "mask") else np.asarray(data), name)
+        return Variable(values, files=files_behind(data))
+    if hasattr(data, "tocsr"):
+        return Variable(_sparse(data, name))
+    if table := frame_table(data, name):
+        return table
+    if is_a(data, "xarray", "DataArray"):
+        return _data_array(data, name)
+    if is_a(data, "torch", "Tensor"):
+        return _tensor(data, name)
+    if is_a(data, "dask.array", "Array"):
+        return Variable(data, files=files_behind(data))
+    if is_a(data, "anndata.abc", "CSRDataset", "CSCDataset"):
+        return table_of(data.group, None, name)
+    if is_a(data, "netCDF4", "Variable"):
+        dims = data.dimensions
+        measured = quantity(data.name, getattr(data, "units", None), ())
+        return Variable(
+            _NetcdfVariable(data, name, float), dims, time_axes(dims, ()), quantity=measured
+        )
+    if is_a(data, "anndata", "Raw"):
+        raise UnsupportedDataError("give the AnnData itself, with dataset='raw/X'")
+    if is_a(data, "xarray", "DataTree"):
+        raise UnsupportedDataError("give one variable of the DataTree, such as tree['group/sst']")
+    if hasattr(data, "__array__"):
+        return Variable(MemoryArray(np.asarray(data), name))
+    return None

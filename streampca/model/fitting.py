@@ -1,0 +1,61 @@
+"""Fitting data that can be read again: from a source and options to a model."""
+
+from dataclasses import dataclass, replace
+
+from ..errors import ConvergenceError
+from ..kernels.dense import read_only
+from ..options import ModelOptions, ReadOptions, RunOptions
+from ..solvers.job import Solution
+from ..solvers.running import define_problem, run_job
+from ..sources.features import Features
+from ..sources.source import Source
+from ..summaries.accumulator import Accumulator
+from .results import Model
+
+
+@dataclass(eq=False)
+class Fitted:
+    """What a fit leaves. `state` is None if it cannot be continued; `model`, until it is read."""
+
+    features: Features
+    epsilon: float
+    model: Model | None = None
+    state: Accumulator | None = None
+    absent_chunks: int = 0
+
+
+def detached(features: Features) -> Features:
+    """With coordinates that neither the caller's data nor a labelled result can change."""
+    labels = features.labels
+    coords = tuple(replace(each, values=read_only(each.values.copy())) for each in labels.coords)
+    return replace(features, labels=replace(labels, coords=coords))
+
+
+def fit_source(
+    source: Source, options: ModelOptions, reading: ReadOptions, run: RunOptions
+) -> tuple[Fitted, ConvergenceError | None]:
+    problem = define_problem(source, options, reading, run)
+    solution: Solution
+    solution, job = run_job(problem, run)
+    absent = job.runner.tally.absent_chunks
+    model = Model.of(
+        solution.spectrum, solution.scaling, problem.features, options, source.rounding
+    )
+    model = model.after_reading(job.runner.passes(problem.source.stored_values), absent)
+    # Clipped or filled values depend on moments that more rows would change.
+    final = job.scan.steps.bounds is not None or job.scan.steps.fill is not None
+    fitted = Fitted(
+        detached(problem.features),
+        source.rounding,
+        model,
+        None if final else solution.state,
+        absent,
+    )
+    if solution.converged:
+        return fitted, None
+    return fitted, ConvergenceError(
+        f"krylov did not converge in max_passes={options.max_passes}: the variances may be off by "
+        f"{model.info.variance_error_bound:.3g}, where the largest is "
+        f"{model.explained_variance[0]:.3g}. Raise max_passes or memory, or loosen tol. "
+        "The best model so far is this error's `model`"
+    )

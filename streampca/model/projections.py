@@ -1,0 +1,128 @@
+"""A model's functions of rows: scores, distances from its subspace, and reconstructions."""
+
+from functools import cached_property
+
+import numpy as np
+
+from ..errors import GapError, OptionError
+from ..kernels import blocks, dense
+from ..kernels.blocks import Block
+from ..kernels.workspace import Workspace, quiet
+from .results import Model
+
+Array = np.ndarray
+
+FAR_CENTRE = 100  # standard deviations; a nearer centre may be subtracted after the product
+
+
+class _OnUsedFeatures:
+    """A function of blocks that hold a model's used features. Rows that have none give NaN."""
+
+    def __init__(self, shift: Array, remainder: Array, missing: str, width: int) -> None:
+        self.shift, self.remainder, self.missing, self.width = shift, remainder, missing, width
+
+    def _values(self, block: Block, space: Workspace) -> Array:
+        """Not finite for a row that is not."""
+        raise NotImplementedError
+
+    def __call__(self, block: Block, space: Workspace) -> Array:
+        with quiet():
+            out = self._values(block, space)
+        # The results are far fewer to check than the data.
+        if dense.all_finite(out) or blocks.all_finite(block.data):
+            return out
+        done = 0
+        for piece in block.dense_pieces():
+            gaps = piece.gaps()
+            scattered = gaps & ~gaps.all(axis=1, keepdims=True)
+            if self.missing != "drop_samples" and scattered.any():
+                raise GapError(
+                    f"{piece.place(*blocks.find(gaps, scattered))} is missing (NaN or masked), and "
+                    "the model needs that feature. Leave the sample out with `samples`, or fit the "
+                    'model with missing="mean" to fill such gaps or "drop_samples" to get NaN rows'
+                )
+            out[done + np.flatnonzero(gaps.any(axis=1))] = np.nan
+            done += len(piece)
+        return out
+
+
+class Projection(_OnUsedFeatures):
+    """(x - shift - remainder) @ basis + level."""
+
+    def __init__(
+        self,
+        shift: Array,
+        remainder: Array,
+        var: Array,
+        basis: Array,
+        missing: str,
+        level: Array | None = None,
+    ) -> None:
+        super().__init__(shift, remainder, missing, basis.shape[1])
+        self.basis, self.level = basis, level
+        self.far = np.flatnonzero((shift + remainder) ** 2 > FAR_CENTRE**2 * var)
+
+    @classmethod
+    def of(cls, model: Model, missing: str) -> "Projection":
+        used, basis = model.used, model.components[:, model.used].T
+        # Most models need neither product, and each would outweigh projecting a few rows.
+        if (model.multiplier[used] != 1).any():
+            basis = basis * model.multiplier[used, None]
+        if (model.whitening != 1).any():
+            basis = basis * model.whitening
+        return cls(model.shift[used], model.remainder[used], model.var[used], basis, missing)
+
+    @cached_property
+    def _padded(self) -> Array:
+        return dense.padded(self.basis, np.float64)
+
+    def _values(self, block: Block, space: Workspace) -> Array:
+        basis = self._padded if space.compiled else self.basis
+        out = blocks.project(block.data, self.shift, self.remainder, basis, self.far, space)
+        return out[:, : self.width] if self.level is None else out[:, : self.width] + self.level
+
+
+class SquaredDistances(_OnUsedFeatures):
+    """From the residual itself: the difference of two squared lengths would cancel."""
+
+    def __init__(self, model: Model, missing: str) -> None:
+        used = model.used
+        super().__init__(model.shift[used], model.remainder[used], missing, 1)
+        if len(model.components) >= len(self.shift):
+            raise OptionError(
+                f"the {len(model.components)} components span all the features, so every "
+                "reconstruction error is zero; fit fewer"
+            )
+        self.multiplier, self.basis = model.multiplier[used], model.components[:, used]
+
+    def _values(self, block: Block, space: Workspace) -> Array:
+        distances = []
+        for piece in block.dense_pieces():
+            values = dense.centred_on(piece.data, self.shift, self.remainder, space)
+            values *= self.multiplier
+            values -= (values @ self.basis.T) @ self.basis
+            distances.append(dense.squares(values.T))
+        return np.concatenate(distances)[:, None]
+
+
+def _reciprocal(values: Array) -> Array:
+    return 1 / np.where(values == 0, np.inf, values)
+
+
+class Reconstruction:
+    """From scores back to features. A feature whose factor is zero comes back as its centre."""
+
+    def __init__(self, model: Model) -> None:
+        self.width, self.spread = len(model.shift), _reciprocal(model.whitening)
+        # The centre is a last row, which a column of ones adds within the product.
+        self.basis = np.empty((len(self.spread) + 1, self.width))
+        np.multiply(model.components, _reciprocal(model.multiplier), out=self.basis[:-1])
+        self.basis[-1] = np.where(model.feature_mask, model.shift + model.remainder, np.nan)
+
+    def __call__(self, block: Block, space: Workspace) -> Array:
+        if not blocks.all_finite(block.data):
+            block.refuse_infinity()
+        scores = np.ones((len(block), len(self.basis)))
+        np.multiply(blocks.to_dense(block.data), self.spread, out=scores[:, :-1])
+        out = space.buffer("reconstruction", (len(block), self.width))
+        return np.matmul(scores, self.basis, out=out)

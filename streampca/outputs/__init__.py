@@ -1,0 +1,1 @@
+"""Results on their way out: as rows in memory or in files, with labels, or as text."""

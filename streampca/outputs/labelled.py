@@ -1,0 +1,212 @@
+"""Results with their labels: as xarray DataArrays, and in AnnData's slots."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError, MissingExtraError
+from ..formats.foreign_labels import index_coordinates
+from ..formats.labels import Coordinate, Labels
+from ..model.results import Model
+from ..options import ModelOptions, PathLike, ReadOptions
+from ..sources.alignment import align, positions, rows_beside
+from ..sources.batches import Batches
+from ..sources.cursor import values_of
+from ..sources.features import Features
+from ..sources.lazy import LazySource, counted
+from ..sources.opening import Request, open_source
+from ..sources.selections import as_array
+from ..sources.source import Source
+
+COMPONENT = "component"
+SAMPLE = "sample"
+
+
+def _xarray() -> Any:
+    try:
+        import xarray
+    except ImportError as error:
+        raise MissingExtraError("labelled results are xarray DataArrays; install xarray") from error
+    return xarray
+
+
+def component_labels(count: int) -> Labels:
+    return Labels((count,), (COMPONENT,))
+
+
+def component_columns(source: Source, count: int) -> np.ndarray | None:
+    """Where each component is among the columns of some scores; None if they are in order."""
+    given, numbers = source.features.loaded(), np.arange(count)
+    if given.names is not None and all(re.fullmatch(r"PC\d+", name) for name in given.names):
+        numbers = np.array([f"PC{number + 1}" for number in numbers], object)
+    wanted = Labels((count,), (COMPONENT,), (Coordinate(COMPONENT, (COMPONENT,), numbers),))
+    places = align(given, wanted, source.name, "components") if given.coords else None
+    if source.shape[1] != count:
+        raise DataError(
+            f"{source.name} has {source.shape[1]} columns, but the model has {count} components"
+        )
+    return places
+
+
+def _variable(coordinate: Coordinate) -> Any:
+    """With CF times decoded, by the units of the file that they came from."""
+    xarray = _xarray()
+    variable = xarray.Variable(coordinate.dims, coordinate.load(), dict(coordinate.attrs))
+    try:
+        return xarray.coders.CFDatetimeCoder().decode(variable).load()
+    except ValueError:  # units such as "months since", which have no dates
+        return variable
+
+
+def _variables(labels: Labels) -> dict[str, Any]:
+    return {coordinate.name: _variable(coordinate) for coordinate in labels.coords}
+
+
+def _array(
+    values: Any,
+    dims: Sequence[str],
+    coords: dict[str, Any],
+    axis: int,
+    name: str,
+    labels: Labels | None = None,
+) -> Any:
+    """`values` has the axes `dims` and, at `axis`, that of the components.
+
+    Each MultiIndex of `labels` is put together again.
+    """
+    dim = "pc" if COMPONENT in (*dims, *coords) else COMPONENT
+    coords = {**coords, dim: np.arange(values.shape[axis])}
+    array = _xarray().DataArray(values, coords, (*dims[:axis], dim, *dims[axis:]), name)
+    for own in dims:
+        levels = [
+            c.name for c in (labels.index(own) if labels else ()) if c.is_level and c.name in coords
+        ]
+        array = array.set_index({own: levels}) if len(levels) > 1 else array
+    return array
+
+
+def components(model: Model, features: Features) -> Any:
+    """Unused features, such as land, are NaN, so that maps show them as blank."""
+    labels = features.labels
+    values = np.where(model.feature_mask, model.components, np.nan).reshape(-1, *labels.shape)
+    return _array(values, labels.dims, _variables(labels), 0, "components", labels)
+
+
+def _on_one_grid(parts: Sequence[Labels]) -> bool:
+    """Whether stacked parts differ only along their first axis."""
+    rest = [part.part(range(1, len(part.dims))).loaded() for part in parts]
+    same_axes = all(part.dims == parts[0].dims for part in parts)
+    return same_axes and not any(map(rest[0].difference, rest[1:]))
+
+
+def _flattened(labels: Labels, dim: str) -> dict[str, Any]:
+    """Each coordinate with a value for every sample."""
+    sizes = dict(zip(labels.dims, labels.shape, strict=True))
+    return {
+        name: _xarray().Variable(dim, variable.set_dims(sizes).values.ravel(), variable.attrs)
+        for name, variable in _variables(labels).items()
+    }
+
+
+def _joined(parts: Sequence[dict[str, Any]], dim: str) -> dict[str, Any]:
+    """The coordinates that all parts have, end to end."""
+    concat = _xarray().Variable.concat
+    return {
+        name: concat([part[name] for part in parts], dim) if dim in first.dims else first
+        for name, first in parts[0].items()
+        if all(name in part and part[name].dtype.kind in _alike(first) for part in parts)
+    }
+
+
+def _alike(variable: Any) -> str:
+    return "iuf" if variable.dtype.kind in "iuf" else variable.dtype.kind
+
+
+def scores(values: Any, data: Source | Batches) -> Any:
+    """On the input's sample axes, or along one axis where the samples no longer fill a grid."""
+    if isinstance(data, Batches):
+        return _array(values, [SAMPLE], {}, 1, "scores")
+    parts, dims = data.sample_labels, data.sample_labels[0].dims
+    dim = dims[0] if len(dims) == 1 else SAMPLE
+    if data.stored_rows is None:  # xarray needs the length
+        return _array(values.compute_chunk_sizes(), [dim], {}, 1, "scores")
+    if len(dims) > 1 and data.chosen is None and _on_one_grid(parts):
+        values = values.reshape(*data.sample_shape, values.shape[1])
+        coords = _joined([_variables(part) for part in parts], dims[0])
+        return _array(values, dims, coords, len(dims), "scores", parts[0])
+    coords = _joined([_flattened(part, dim) for part in parts], dim)
+    if data.chosen is not None:
+        rows = data.rows_in_order()
+        coords = {name: variable[rows] for name, variable in coords.items()}
+    return _array(values, [dim], coords, 1, "scores", parts[0])
+
+
+def anndata_without_values(path: PathLike) -> Any:
+    """A new AnnData with a file's `obs` and `var`."""
+    try:
+        import anndata
+    except ImportError as error:
+        raise MissingExtraError("to_anndata needs anndata; install it") from error
+    import h5py
+    import zarr
+
+    source = open_source(path, Request(ReadOptions()))
+    with h5py.File(path) if h5py.is_hdf5(path) else nullcontext(None) as file:
+        root = zarr.open_group(path, mode="r") if os.path.isdir(path) else file or {}
+        frames = {
+            dim: anndata.io.read_elem(root[dim])
+            for dim in ("obs", "var")
+            if dim in root and root[dim].attrs.get("encoding-type") == "dataframe"
+        }
+    for dim, labels in (("obs", source.row_labels()), ("var", source.features)):
+        names = labels.names if labels.names is not None else np.arange(labels.size).astype(str)
+        frames.setdefault(dim, {f"{dim}_names": names})
+    return anndata.AnnData(**frames)
+
+
+def _scores_of_cells(scores: Any, adata: Any, count: int) -> np.ndarray:
+    source = counted(open_source(scores, Request(ReadOptions(), component_labels(count))))
+    cells = Labels((adata.n_obs,), ("obs",), tuple(index_coordinates(adata.obs_names, "obs")))
+    try:
+        rows = as_array(rows_beside(source.row_labels(), [cells], "the scores"))
+    except DataError as error:
+        raise DataError(
+            f"{error}. For this AnnData, subset it to the samples that were transformed"
+        ) from None
+    values = source.computed() if isinstance(source, LazySource) else values_of(source)
+    columns = component_columns(source, count)
+    return values[rows][:, slice(None) if columns is None else columns].astype(source.dtype)
+
+
+def fill_anndata(
+    adata: Any, scores: Any, model: Model, features: Features, options: ModelOptions
+) -> None:
+    """Everything is checked before anything is written. Cells and genes are matched by name."""
+    count = len(model.components)
+    scores = _scores_of_cells(scores, adata, count)
+    used, names = np.flatnonzero(model.feature_mask), np.asarray(adata.var_names, object)
+    places = used
+    if features.names is not None and not np.array_equal(features.names, names):
+        places = positions([names], [features.names[used]], "the AnnData", "features")
+    elif adata.n_vars != features.total:
+        raise DataError(
+            f"the AnnData has {adata.n_vars} variables, but the model has {features.total}"
+        )
+    loadings = np.zeros((adata.n_vars, count))
+    loadings[places] = model.components[:, used].T
+    # scanpy's ingest looks here for the genes that the loadings are over.
+    chosen = np.isin(np.arange(adata.n_vars), places)
+    flags = (name for name in adata.var if adata.var[name].dtype == bool)
+    masks = [name for name in flags if not chosen.all() and (adata.var[name] == chosen).all()]
+    mask = "highly_variable" if "highly_variable" in masks else next(iter(masks), None)
+    adata.obsm["X_pca"], adata.varm["PCs"] = scores, loadings
+    adata.uns["pca"] = {
+        "variance": model.explained_variance.copy(),
+        "variance_ratio": model.explained_variance_ratio.copy(),
+        "params": {"zero_center": options.center, "use_highly_variable": mask == "highly_variable"}
+        | ({"mask_var": mask} if mask else {}),
+    }

@@ -1,0 +1,260 @@
+"""Passes that give one row of results for each sample: to memory, to a file, or as a Dask array."""
+
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from ..errors import MemoryLimitError
+from ..formats.foreign import files_behind
+from ..formats.labels import Labels
+from ..kernels.blocks import Block
+from ..kernels.dense import row_slices
+from ..kernels.workspace import Workspace
+from ..options import PassKeywords, PathLike, ReadOptions, RunOptions, split_call
+from ..passes.budgets import OVERHEAD, Demand, choose_budget
+from ..passes.machine import Machine, blas_threads, total_memory
+from ..passes.progress import Progress
+from ..passes.runner import Runner
+from ..passes.tasks import Budget, Work, fold_span
+from ..sizes import ceil_div, format_size
+from ..solvers.job import BLAS_PRODUCT, SWEEP
+from ..sources.batches import Batches
+from ..sources.lazy import LazySource, counted
+from ..sources.opening import Request, is_plain, open_data, open_source
+from ..sources.scans import RowScan
+from ..sources.source import Source, Span
+from ..sources.steps import Steps
+from ..storage.atomic import check_target, local_path, writing
+from ..storage.remote import is_url
+from .writers import CHUNK_BYTES, BufferSink, MemorySink, Sink, Spool, check_suffix, file_sink
+
+SMALL_VALUES = 2**23
+PIECE_VALUES = 2**17
+
+
+@dataclass(frozen=True)
+class RowFunction:
+    """`function` gives `width` numbers for each row of a block, after `steps_for` its source.
+
+    The source is None for an array that `is_plain`. A `flat` result has no second axis.
+    `name` is the dataset's in an HDF5 output.
+    """
+
+    function: Callable[[Block, Workspace], np.ndarray]
+    width: int
+    steps_for: Callable[[Source | None], Steps]
+    name: str
+    basis_size: int
+    flat: bool = False
+    input_name: str = "the array"
+
+    def shape(self, rows: int) -> tuple[int, ...]:
+        return (rows,) if self.flat else (rows, self.width)
+
+
+@dataclass(eq=False)
+class Emitter:
+    function: Any
+    sink: Any
+
+    def update(self, block: Block, space: Workspace) -> None:
+        self.sink.write(block.position, self.function(block, space))
+
+    def finish(self, space: Workspace) -> None:
+        self.function = None  # it need not travel back
+
+    def merge(self, other: Self) -> None:
+        self.sink.merge(other.sink)
+
+
+def _emitter(function: Any, sink: Sink) -> Emitter:
+    return Emitter(function, sink.fork())
+
+
+def _float_for(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float32 if dtype.kind == "f" and dtype.itemsize <= 4 else np.float64)
+
+
+def _budget(rows: RowFunction, scan: RowScan, machine: Machine) -> Budget:
+    source = scan.source
+    values = source.stored_values or 10**6 * source.shape[1]
+    products = 2 * values * rows.basis_size / source.shape[1] * (4 if source.sparse else 1)
+    demand = Demand(
+        seconds=products * BLAS_PRODUCT + 2 * SWEEP * values,
+        state=2 * CHUNK_BYTES,
+        scratch=CHUNK_BYTES,
+        per_value=16,
+        per_row=28 * rows.width + 64,
+        shared=24 * rows.basis_size,
+        rows=64,
+    )
+    what = f"computing {rows.name} from {source.shape[1]:,} features"
+    return choose_budget(scan, demand, machine, what)
+
+
+def _fill(
+    sink: Sink, rows: RowFunction, source: Source, run: RunOptions, progress: Progress
+) -> None:
+    scan = RowScan(source, rows.steps_for(source))
+    machine = Machine.of(run, source.portable)
+    runner, budget = Runner(machine, progress, single_pass=True), _budget(rows, scan, machine)
+    if not source.shape[0]:
+        return
+    if not machine.client or sink.parallel:
+        done = runner.fold(rows.name, scan, partial(_emitter, rows.function, sink), budget)
+        sink.merge(done.sink)
+        return
+    # One writer: the workers send their rows here, as many at a time as memory allows.
+    dtype = _float_for(source.dtype)
+    room = max(CHUNK_BYTES, min(machine.memory - OVERHEAD, machine.worker_memory) // 6)
+    rounds = ceil_div(source.shape[0] * rows.width * dtype.itemsize, room)
+    work = Work(scan, partial(_emitter, rows.function, BufferSink(dtype)), budget)
+    for result, _ in runner.rounds(work, source.extent[0], rounds):
+        for position, values in result.fold.sink.held:
+            sink.write(position, values)
+
+
+def _in_memory(
+    rows: RowFunction, source: Source, run: RunOptions, progress: Progress
+) -> np.ndarray:
+    shape, dtype = (source.shape[0], rows.width), _float_for(source.dtype)
+    if (needed := math.prod(shape) * dtype.itemsize) > total_memory():
+        raise MemoryLimitError(
+            f"the {rows.name} of {shape[0]:,} samples would take {format_size(needed)}, and the "
+            f"machine has {format_size(total_memory())}; stream them to a file with out="
+        )
+    out = np.empty(shape, dtype)
+    _fill(MemorySink(out, source.order), rows, source, run, progress)
+    return out.reshape(rows.shape(len(out)))
+
+
+def _lazy_chunk(work: Work, empty: np.ndarray, span: Span, chunk: Any) -> np.ndarray:
+    with blas_threads(1):  # Dask runs a chunk on each core
+        parcels = fold_span(work, span, chunk).fold.sink.held
+    return np.concatenate([empty, *(values for _, values in parcels)])
+
+
+def _lazily(rows: RowFunction, source: LazySource) -> Any:
+    scan, dtype = RowScan(source, rows.steps_for(source)), _float_for(source.dtype)
+    budget = replace(_budget(rows, scan, Machine(2**62, 1)), threads=1)
+    work = Work(scan, partial(_emitter, rows.function, BufferSink(dtype)), budget)
+    result = source.map(
+        partial(_lazy_chunk, work, np.empty((0, rows.width), dtype)), rows.width, dtype
+    )
+    return result[:, 0] if rows.flat else result
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file to stream results to, checked before any work is done."""
+
+    path: Path
+    suffix: str
+    overwrite: bool
+
+    @classmethod
+    def of(cls, out: PathLike | None, overwrite: bool, data: Source | Batches) -> "Output | None":
+        if out is None:
+            return None
+        path = local_path(out, "out")
+        output = cls(path, check_suffix(path, out), overwrite)
+        output.check(data.head if isinstance(data, Batches) else data)
+        return output
+
+    def check(self, source: Source) -> None:
+        check_target(self.path, self.overwrite, source.paths())
+
+    @contextmanager
+    def sink(self, rows: RowFunction, count: int, dtype: np.dtype) -> Iterator[Sink]:
+        with file_sink(self.path, self.suffix, rows.shape(count), dtype, rows.name) as sink:
+            yield sink
+            check_target(self.path, self.overwrite)  # it may have appeared in the meantime
+
+
+def _weight_paths(weights: Any) -> Iterable[str]:
+    """`fit_transform`'s weights are an input too."""
+    if isinstance(weights, str | os.PathLike) and not is_url(os.fspath(weights)):
+        weights = open_source(weights, Request(ReadOptions(), column_allowed=True))
+    return weights.paths() if isinstance(weights, Source) else files_behind(weights)
+
+
+def _spool(
+    rows: RowFunction,
+    sources: Iterable[Source],
+    output: Output,
+    run: RunOptions,
+    progress: Progress,
+) -> None:
+    """Results whose number or order is known only at the end wait in a nameless file."""
+    count, dtype, row_bytes = 0, np.dtype(np.float32), 8 * rows.width
+    with writing(output.path), tempfile.TemporaryFile(dir=output.path.parent) as file:
+        for source in map(counted, sources):
+            output.check(source)
+            _fill(Spool(file, count, source.order), rows, source, run, progress)
+            count += source.shape[0]
+            dtype = np.promote_types(dtype, _float_for(source.dtype))
+        file.seek(0)
+        with output.sink(rows, count, dtype) as sink:
+            for piece in row_slices(count, max(1, CHUNK_BYTES // row_bytes)):
+                data = file.read(row_bytes * (piece.stop - piece.start))
+                sink.write(piece.start, np.frombuffer(data).reshape(-1, rows.width))
+
+
+def map_rows(
+    rows: RowFunction, data: Source | Batches, run: RunOptions, output: Output | None
+) -> Any:
+    """The results, or the path that they were written to."""
+    if output:
+        check_target(output.path, output.overwrite, _weight_paths(run.sample_weight))
+    elif isinstance(data, LazySource):
+        return _lazily(rows, data)
+    data = counted(data) if isinstance(data, Source) else data
+    with Progress(run.progress, data.shape[0]) as progress:
+        if output is None:
+            if isinstance(data, Source):
+                return _in_memory(rows, data, run, progress)
+            return np.concatenate([_in_memory(rows, counted(b), run, progress) for b in data])
+        if isinstance(data, Batches) or data.order is not None:
+            _spool(rows, data if isinstance(data, Batches) else [data], output, run, progress)
+        else:
+            with output.sink(rows, data.shape[0], _float_for(data.dtype)) as sink:
+                _fill(sink, rows, data, run, progress)
+    return output.path
+
+
+def _map_small(rows: RowFunction, data: np.ndarray) -> np.ndarray:
+    """Without opening or planning, which would be most of the cost."""
+    out, space = np.empty((len(data), rows.width), _float_for(data.dtype)), Workspace()
+    steps, longest = rows.steps_for(None), max(data.shape[1], rows.width)
+    for piece in row_slices(len(data), max(64, PIECE_VALUES // longest)):
+        block = Block(data[piece], rows.input_name, range(piece.start, piece.stop))
+        out[piece] = rows.function(steps(block, space), space)
+    return out.reshape(rows.shape(len(out)))
+
+
+def apply(
+    rows: RowFunction,
+    data: Any,
+    expected: Labels,
+    out: PathLike | None,
+    overwrite: bool,
+    options: Mapping[str, Any],
+    column_allowed: bool = False,
+) -> Any:
+    """`map_rows` with a user's arguments, for data that has the `expected` features."""
+    unadorned = out is None and options.keys() <= {"progress"}
+    silent = options.get("progress", False) is False
+    plain = unadorned and silent and is_plain(data, expected)
+    if plain and len(data) * max(data.shape[1], rows.width) <= SMALL_VALUES:
+        return _map_small(rows, data)
+    reading, run = split_call(options, PassKeywords)
+    opened = open_data(data, Request(reading, expected, column_allowed), rows.input_name)
+    return map_rows(rows, opened, run, Output.of(out, overwrite, opened))

@@ -1,0 +1,136 @@
+"""From a source and options to a problem, and from a problem to its passes."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from ..errors import GapError
+from ..options import ModelOptions, ReadOptions, RunOptions
+from ..passes.checkpoint import Checkpoint
+from ..passes.identity import described, digest
+from ..passes.machine import Machine, blas_threads, usable_cores
+from ..passes.progress import Progress
+from ..passes.runner import Runner
+from ..sources.features import Features
+from ..sources.lazy import counted
+from ..sources.side_columns import row_scan
+from ..sources.source import Source
+from ..sources.steps import Steps
+from ..storage.atomic import check_target, local_path
+from . import format_1
+from .job import Job, Problem
+from .planning import SOLVERS, Plan, check_width, choose, describe
+from .scaling import check_size
+from .schema import SCHEMA
+
+
+def define_problem(
+    source: Source,
+    options: ModelOptions,
+    reading: ReadOptions,
+    run: RunOptions,
+    targets: Any = None,
+) -> Problem:
+    """Resolve the options against the data, and refuse what is already known to be impossible."""
+    machine = Machine.of(run, source.portable)
+    check_width(source.shape[1], machine)
+    features = Features.of(source, options.features, options.feature_factor)
+    steps = Steps(options.preprocess, features.chosen, logged=source.logged)
+    source = counted(source) if options.solver == "gram" else source
+    scan = row_scan(source, steps, reading, run.sample_weight, targets, options.missing)
+    rows = scan.source.shape[0]
+    known = np.inf if rows is None or scan.weights else rows - options.ddof
+    check_size(options, features.width if rows is None else rows, known, features.width)
+    return Problem(scan, features, options, machine, run.precision == "auto")
+
+
+def _checkpoint(problem: Problem, run: RunOptions) -> Checkpoint | None:
+    if run.checkpoint is None:
+        return None
+    path = local_path(run.checkpoint, "checkpoint")
+    check_target(path, True, [name for source in problem.scan.sources for name in source.paths()])
+    given = {
+        **vars(problem.options),
+        "features": problem.features.chosen,
+        "feature_factor": problem.features.factor,
+        "float32_allowed": problem.float32_allowed,
+    }
+    del given["max_passes"]  # a fit that ran out of passes may go on
+    # By keyword and without defaults, so that a new option orphans no checkpoint.
+    defaults = {each.name: each.default for each in fields(ModelOptions)} | {
+        "float32_allowed": True
+    }
+    changed = {
+        name: value
+        for name, value in sorted(given.items())
+        if isinstance(value, np.ndarray) or value != defaults[name]
+    }
+    steps = [described(step) if callable(step) else step for step in problem.options.preprocess]
+    data = [item for source in problem.scan.sources for item in source.fingerprint()]
+    arrays = (array for source in problem.scan.sources for array in source.arrays)
+    identity = {
+        "data": digest([*data, *(stamp for array in arrays for _, stamp in array.linked)]),
+        "options": digest([changed | {"preprocess": steps} if steps else changed]),
+    }
+    as_given = changed | {"ddof": given["ddof"]}  # format 1 told 1.0 from 1
+    return Checkpoint(
+        path,
+        identity,
+        lambda: {"data": digest(data), "options": format_1.options_digest(as_given)},
+        SCHEMA,
+    )
+
+
+def plan_of(problem: Problem) -> Plan:
+    return describe(problem, *choose(problem))
+
+
+def solve_with_gaps(job: Job, solve: Callable[[Job], Any]) -> Any:
+    """Filling gaps takes a pass for the means, which is made only once a gap is met."""
+
+    def attempt() -> Any:
+        if job.options.clip:
+            job.start_clipping()
+        return solve(job)
+
+    if not job.runner.recall("means"):
+        try:
+            return attempt()
+        except GapError:
+            if job.options.missing != "mean":
+                raise
+    job.start_filling()
+    return attempt()
+
+
+def run_job(
+    problem: Problem,
+    run: RunOptions,
+    solve: Callable[[Job], Any] | None = None,
+    solver: str | None = None,
+) -> tuple[Any, Job]:
+    """Plan, and make the passes. A resumed fit keeps the solver that it began with."""
+    machine, rows, checkpoint = problem.machine, problem.source.shape[0], _checkpoint(problem, run)
+    begun_with = checkpoint.read("solver") if checkpoint else None
+    estimate, _ = choose(problem, solver or begun_with)
+    options = problem.options
+    surveys = options.clip or (options.scale and estimate.solver == "incremental")
+    passes = {"krylov": estimate.passes, "gram": 2}.get(estimate.solver, 1) + bool(surveys)
+    single_pass = passes == 1 and options.missing != "mean"
+    with (
+        Progress(run.progress, None if rows is None else rows * passes) as progress,
+        blas_threads(machine.cores) if machine.cores < usable_cores() else nullcontext(),
+    ):
+        job = Job(problem, estimate, Runner(machine, progress, checkpoint, single_pass))
+        job.runner.remember("solver", estimate.solver)
+        try:
+            result = solve_with_gaps(job, solve or SOLVERS[estimate.solver].solve)
+        except GapError as error:
+            raise GapError(f"{error}{problem.source.gap_note}") from None
+    job.runner.release_cache()
+    if checkpoint and getattr(result, "converged", True):
+        checkpoint.remove()
+    return result, job

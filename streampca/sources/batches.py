@@ -1,0 +1,129 @@
+"""An iterable of batches, opened one at a time and read once."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError, OptionError
+from ..formats.foreign_labels import labelled
+from ..formats.labels import Labels
+from ..options import ReadOptions
+from .alignment import Follower
+from .lazy import counted
+from .selections import as_array
+from .source import Source
+
+# Opens a batch, given its number and the features of the first.
+Opener = Callable[[Any, int, ReadOptions, Labels | None], Source]
+
+
+class _Feed:
+    """The batches as they were given. A look at the first does not use it up."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._batches, self._read = iter(batches), False
+
+    @cached_property
+    def first(self) -> Any:
+        for batch in self._batches:
+            return batch
+        raise DataError("the iterable has no batches; an iterator can be read only once")
+
+    def rest(self) -> Iterator[Any]:
+        if self._read:
+            raise DataError(
+                "these batches have been read already; an iterator can be read only once"
+            )
+        self._read = True
+        return self._batches
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Batches:
+    """`choices` are the values of `samples`, each counted along what the last one left."""
+
+    feed: _Feed
+    opener: Opener
+    options: ReadOptions
+    choices: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(cls, batches: Iterable[Any], opener: Opener, options: ReadOptions) -> "Batches":
+        return cls(_Feed(batches), opener, ReadOptions()).reopened(opener, options)
+
+    def reopened(self, opener: Opener, options: ReadOptions) -> "Batches":
+        """The same batches, with further options."""
+        more = () if options.samples is None else (options.samples,)
+        joint = replace(replace(self.options, **options.given()), samples=None)
+        return Batches(self.feed, opener, joint, self.choices + more)
+
+    @cached_property
+    def head(self) -> Source:
+        """The first batch."""
+        return self.opener(self.feed.first, 0, self.options, None)
+
+    @property
+    def shape(self) -> tuple[None, int]:
+        return None, self.head.shape[1]
+
+    @property
+    def feature_shape(self) -> tuple[int, ...]:
+        return self.head.feature_shape
+
+    @property
+    def feature_names(self) -> np.ndarray | None:
+        return self.head.feature_names
+
+    def __iter__(self) -> Iterator[Source]:
+        later = enumerate(self.feed.rest(), 1)
+        sources: Iterator[Source] = itertools.chain(
+            [self.head],
+            (self.opener(batch, at, self.options, self.head.features) for at, batch in later),
+        )
+        for samples in self.choices:
+            sources = _chosen(sources, samples)
+        return sources
+
+
+def _chosen(sources: Iterator[Source], samples: Any) -> Iterator[Source]:
+    """Each batch, with `samples` counted along the whole stream."""
+    if isinstance(samples, str):
+        yield from (source.select(samples) for source in sources)
+        return
+    given, seen = labelled(samples), 0
+    if given.values.dtype == bool and given.labels.has_named_axes:
+        follower, mask = Follower(given.labels, "samples"), given.values.ravel()
+        for source in map(counted, sources):
+            rows = np.concatenate([as_array(follower.rows_for(p)) for p in source.sample_labels])
+            yield source.select(mask[rows][source.rows_in_order()])
+        follower.finish()
+        return
+    samples = samples if isinstance(samples, slice) else given.values
+    for source in map(counted, sources):
+        yield source.select(_within(samples, seen, source.shape[0]))
+        seen += source.shape[0]
+    if not isinstance(samples, slice) and (
+        len(samples) != seen if samples.dtype == bool else samples.max(initial=-1) >= seen
+    ):
+        raise OptionError(f"samples does not fit the {seen} rows that the batches had")
+
+
+def _within(samples: Any, start: int, count: int) -> Any:
+    """The part of a selection that falls on `count` rows of a stream."""
+    is_slice = isinstance(samples, slice)
+    if is_slice and min(samples.start or 0, samples.stop or 0, samples.step or 0) >= 0:
+        rows = range(start + count)[samples]
+        rows = rows[len(range(start)[samples]) :]
+        return slice(rows.start - start, rows.stop - start, rows.step) if rows else slice(0, 0)
+    values = np.asarray(samples)
+    if values.dtype == bool:
+        return values[start : start + count]
+    if values.dtype.kind not in "iu" or (values < 0).any() or (np.diff(values) < 0).any():
+        raise OptionError(
+            "on an iterable, samples must be a mask, or count forwards from the start"
+        )
+    return values[values.searchsorted(start) : values.searchsorted(start + count)] - start

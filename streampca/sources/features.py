@@ -1,0 +1,183 @@
+"""The options that refer to features, resolved against a data set's own."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError, OptionError
+from ..formats.foreign_labels import labelled
+from ..formats.labels import Labelled, Labels
+from ..options import Step
+from ..storage.nodes import as_text
+from .alignment import align, positions
+from .selections import as_array, flag, selection
+from .source import Source
+from .steps import Steps
+
+Array = np.ndarray
+
+
+def _broadcast(value: Any, labels: Labels, option: str) -> Array:
+    """One value for each feature, from an array over all or some of the feature axes."""
+    given = labelled(value)
+    values = given.values
+    if (places := align(given.labels, labels, option, "features")) is not None:
+        return values.ravel()[places]
+    if values.shape == (labels.size,):
+        return values
+    sizes = zip(values.shape, labels.shape, strict=False)
+    if values.ndim != len(labels.shape) or any(size not in (1, full) for size, full in sizes):
+        raise OptionError(
+            f"{option} has shape {values.shape}; it needs ({labels.size},), or as many axes as the "
+            f"features' {labels.shape}, each of that length or 1"
+        )
+    return np.broadcast_to(values, labels.shape).ravel()
+
+
+def _flagged(name: str, source: Source) -> Array:
+    mask, *others = (flag(name, f, "features") for f in source.other_features or [source.features])
+    if not all(np.array_equal(mask, other) for other in others):
+        raise DataError(
+            f"the files of {source.name} disagree on the column {name!r}; "
+            "give `features` as one mask or list of names"
+        )
+    return mask
+
+
+def _chosen(choice: Any, source: Source, labels: Labels) -> Array:
+    values = labelled(choice).values
+    if isinstance(choice, str):
+        chosen = np.flatnonzero(_flagged(choice, source))
+    elif values.dtype == bool:
+        chosen = np.flatnonzero(_broadcast(choice, labels, "features"))
+    elif values.dtype.kind in "SUOT" and not isinstance(choice, slice):
+        if labels.names is None:
+            raise OptionError(f"features gives names, but {source.name} does not name its features")
+        chosen = positions([labels.names], [as_text(values).ravel()], source.name, "features")
+    else:
+        chosen = as_array(selection(choice, [labels], "features"))
+    if not len(chosen):
+        raise OptionError("features selects nothing")
+    return np.unique(chosen)
+
+
+def _goes_by_name(labels: Labels) -> bool:
+    """Whether the order of features is arbitrary, unlike that of a grid or a spectrum."""
+    if len(labels.dims) != 1 or not (index := labels.index(labels.dims[0])):
+        return False
+    return labels.dims == ("column",) or any(each.keys.dtype == object for each in index)
+
+
+@dataclass(eq=False)
+class Features:
+    """A model's features: all their labels, the rising `chosen` ones, and those ones' `factor`."""
+
+    labels: Labels
+    chosen: Array | None = None
+    factor: Array | None = None
+
+    @classmethod
+    def of(cls, source: Source, choice: Any, factor: Any) -> "Features":
+        features = cls(source.features.loaded())
+        if choice is not None:
+            chosen = _chosen(choice, source, features.labels)
+            features.chosen = chosen if len(chosen) < features.total else None
+        if factor is not None:
+            values = features.narrow(_broadcast(factor, features.labels, "feature_factor"))
+            if values.dtype.kind not in "biuf" or np.isinf(values).any():
+                raise OptionError("feature_factor must be finite numbers")
+            features.factor = values.astype(np.float64)
+        return features
+
+    @cached_property
+    def total(self) -> int:
+        return self.labels.size
+
+    @cached_property
+    def names(self) -> Array | None:
+        return self.labels.names
+
+    @property
+    def width(self) -> int:
+        return self.total if self.chosen is None else len(self.chosen)
+
+    def narrow(self, values: Array) -> Array:
+        return values if self.chosen is None else values[..., self.chosen]
+
+    def widen(self, values: Array, fill: float) -> Array:
+        if self.chosen is None:
+            return values
+        out = np.full((*values.shape[:-1], self.total), fill, values.dtype)
+        out[..., self.chosen] = values
+        return out
+
+    def columns_in(self, source: Source, needed: Array | None) -> Array | None:
+        """Where the `needed` features (None for all) are in other data, by label if possible."""
+        own, theirs = self.labels, source.features.loaded()
+        if difference := own.other_quantity(theirs):
+            raise DataError(
+                f"the model and {source.name} differ in {difference}. "
+                'If that is meant, pass join="override"'
+            )
+        same_rank = len(own.shape) == len(theirs.shape)
+        difference = own.difference(theirs) if same_rank else None
+        # A stacked axis may stand for a grid, and a grid for it.
+        restacked = not same_rank and any(c.is_level for c in (*own.coords, *theirs.coords))
+        if restacked or (difference and _goes_by_name(own) and _goes_by_name(theirs)):
+            wanted = own if needed is None else own.at(needed)
+            if (places := align(theirs, wanted, source.name, "features")) is not None:
+                return places
+        if source.shape[1] != self.total:
+            raise DataError(
+                f"{source.name} has {source.shape[1]} features, but the model has {self.total}"
+            )
+        if difference:
+            raise DataError(
+                f"the features of the model and of {source.name} differ: they have {difference}"
+            )
+        return needed
+
+    def steps(
+        self, source: Source | None, preprocess: tuple[Step, ...], needed: Array | None
+    ) -> Steps:
+        """What turns other data, or a plain array, into the preprocessed `needed` features."""
+        if source is None:
+            return Steps(preprocess, needed)
+        steps = Steps(preprocess, self.columns_in(source, needed), logged=source.logged)
+        if not steps.needs_whole_rows:
+            return steps
+        try:
+            places = self.columns_in(source, None)
+        except DataError as error:
+            raise DataError(
+                f"preprocess works on whole rows, so it needs even the unused features: {error}"
+            ) from None
+        if places is None or not any(map(callable, preprocess)):
+            return steps
+        order = np.concatenate([places, np.setdiff1d(np.arange(source.shape[1]), places)])
+        return replace(
+            steps, order=order, columns=np.arange(self.total) if needed is None else needed
+        )
+
+    def labelled_factor(self) -> Labelled | Array | None:
+        """`feature_factor` in a form that follows the labels of whatever is fitted next."""
+        if self.factor is None:
+            return None
+        values = self.widen(self.factor, 1)
+        shaped = Labelled(values.reshape(self.labels.shape), self.labels)
+        return shaped if self.labels.coords else values
+
+    def difference(self, other: "Features") -> str | None:
+        if difference := self.labels.difference(other.labels):
+            return f"features: they have {difference}"
+        if difference := self.labels.other_quantity(other.labels):
+            return difference
+        for name, mine, theirs in (
+            ("features", self.chosen, other.chosen),
+            ("feature_factor", self.factor, other.factor),
+        ):
+            if not np.array_equal(np.asarray(mine, float), np.asarray(theirs, float), True):
+                return name
+        return None

@@ -1,0 +1,222 @@
+"""Dask arrays as sources. Their tasks become the inputs of ours, in the same graph."""
+
+import math
+import os
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError, NotFoundError
+from ..formats.encoding import Encoding
+from ..kernels.blocks import Block, Matrix, as_matrix
+from ..kernels.dense import row_slices
+from ..kernels.workspace import Workspace
+from ..storage.arrays import ReadCounts
+from ..storage.locations import LocalLocation
+from ..storage.memory import unmasked, with_room_for_gaps
+from ..storage.parts import Limits
+from .source import Source, Span
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LazySource(Source):
+    """`array` has its `sample_ndim` sample axes first. A unit is a row of its chunks."""
+
+    array: Any = None
+    sample_ndim: int = 1
+    encoding: Encoding | None = None
+    # What tasks need to know of the array, which does not travel with them:
+    starts: np.ndarray | None = field(init=False)  # each unit's first row and the end, if known
+    units: int = field(init=False)
+    meta: Any = field(init=False)  # an empty chunk
+    stores: list[str] = field(init=False)  # the Zarr folders that it is read from
+
+    def __post_init__(self) -> None:
+        if any(map(math.isnan, self.array.shape[1:])):
+            raise DataError("the Dask array has an unknown width; call its compute_chunk_sizes()")
+        inner = math.prod(self.array.shape[1 : self.sample_ndim])
+        starts = inner * np.cumsum([0, *self.array.chunks[0]])
+        object.__setattr__(self, "starts", None if np.isnan(starts[-1]) else starts.astype(int))
+        object.__setattr__(self, "units", len(starts) - 1)
+        object.__setattr__(self, "meta", self.array._meta)
+        object.__setattr__(self, "stores", list(filter(os.path.isdir, self.files)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tasks get their chunks as arguments, and must not carry the whole graph as well."""
+        return {each.name: getattr(self, each.name) for each in fields(self)} | {
+            "array": None,
+            "sample_labels": (),
+        }
+
+    @property
+    def name(self) -> str:
+        return "the Dask array"
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        """A chunk may be masked or hold NaN, whatever dtype the array declares."""
+        return self.encoding.dtype if self.encoding else with_room_for_gaps(self.meta.dtype)
+
+    @property
+    def encodings(self) -> list[Encoding]:
+        return [self.encoding] if self.encoding else []
+
+    @cached_property
+    def band_rows(self) -> int:
+        return 1 if self.starts is None else int(np.diff(self.starts).max(initial=1))
+
+    @property
+    def stored_rows(self) -> Any:
+        return None if self.starts is None else int(self.starts[-1])
+
+    @property
+    def sample_shape(self) -> tuple[Any, ...]:
+        return (None,) if self.stored_rows is None else super().sample_shape
+
+    @property
+    def rounding(self) -> float:
+        return float(np.finfo(self.dtype).eps) if self.dtype.kind == "f" else 0.0
+
+    @property
+    def sparse(self) -> bool:
+        return not isinstance(self.meta, np.ndarray)
+
+    @property
+    def stored_values(self) -> int:
+        """Zero while the length is unknown. Sparse chunks are counted at their full size."""
+        return int((self.stored_rows or 0) * self.shape[1])
+
+    @property
+    def seconds_per_pass(self) -> float:
+        return 1e-9 * self.stored_values * (0.5 if self.sparse else self.dtype.itemsize)
+
+    def counted(self) -> "LazySource":
+        """With a known length, which takes a pass if it is not."""
+        if self.stored_rows is not None:
+            return self
+        array = self.array.copy().compute_chunk_sizes()
+        labels = replace(self.sample_labels[0], shape=array.shape[: self.sample_ndim])
+        return replace(self, array=array, sample_labels=[labels])
+
+    def computed(self) -> Matrix:
+        """All the rows in use, in memory."""
+        values = self._matrix(self.array.compute())
+        return values if self.chosen is None else values[self.rows_in_order()]
+
+    def select(self, samples: Any) -> Source:
+        return Source.select(self.counted(), samples)
+
+    def transposed(self) -> Source:
+        axes = list(range(self.array.ndim))
+        array = self.array.transpose(axes[self.sample_ndim :] + axes[: self.sample_ndim])
+        return replace(
+            self,
+            sample_labels=[self.features],
+            features=self.sample_labels[0],
+            chosen=None,
+            order=None,
+            array=array,
+            sample_ndim=len(axes) - self.sample_ndim,
+        )
+
+    def fingerprint(self) -> Iterator[Any]:
+        yield self.array.name, self.sample_ndim, self.chosen
+        yield from (encoding.marks for encoding in self.encodings if encoding.given)
+        # An array's name tells where it is read from, but not what is stored there now.
+        for file in map(LocalLocation, self.files):
+            if file.exists():
+                yield file.stamp()
+                yield from file.stamps_below()
+
+    @property
+    def extent(self) -> Span:
+        return 0, self.units
+
+    def floor(self, unit: int) -> int:
+        return unit
+
+    @cached_property
+    def rows_of_chunks(self) -> Any:
+        return self.array.rechunk(dict.fromkeys(range(1, self.array.ndim), -1), method="tasks")
+
+    def inputs(self, span: Span) -> list[Any]:
+        array = self.rows_of_chunks
+        return [(array.name, unit, *[0] * (array.ndim - 1)) for unit in range(*span)]
+
+    @cached_property
+    def _optimised(self) -> dict[Any, Any]:
+        array = self.rows_of_chunks
+        return dict(array.__dask_optimize__(array.__dask_graph__(), array.__dask_keys__()))
+
+    def graph(self) -> dict[Any, Any]:
+        return self._optimised
+
+    def read_bytes(self, limits: Limits, threads: int) -> int:
+        """A row of chunks, the chunks it was joined from, and the next ones on their way."""
+        return 0 if self.sparse else 3 * self.band_rows * self.shape[1] * self.dtype.itemsize
+
+    def _matrix(self, chunk: Any, rows: int | None = None) -> Matrix:
+        """A chunk as samples × features. Dask does not check that it is what was declared."""
+        sparse = hasattr(chunk, "tocsr")
+        values = chunk if sparse else unmasked(chunk)
+        axes = self.sample_ndim
+        shape = math.prod(values.shape[:axes]), math.prod(values.shape[axes:])
+        if shape[1] != self.shape[1] or rows not in (None, shape[0]):
+            raise DataError(
+                f"{self.name} made a chunk of {shape[0]} × {shape[1]}, but declares "
+                f"{'?' if rows is None else rows} × {self.shape[1]}; correct its `chunks`"
+            )
+        if values.dtype.kind not in "biuf":
+            raise DataError(f"{self.name} made a chunk of {values.dtype}; PCA needs real numbers")
+        values = values if values.shape == shape else values.reshape(shape)
+        values = as_matrix(values, self.name) if sparse else values
+        return self.encoding.decode(values) if self.encoding else values
+
+    def blocks(
+        self,
+        span: Span,
+        limits: Limits,
+        space: Workspace,
+        tally: ReadCounts,
+        inputs: Sequence[Any] = (),
+    ) -> Iterator[Block]:
+        for store in self.stores:
+            if not os.path.isdir(store):  # zarr-python then makes up chunks of the fill value
+                raise NotFoundError(f"{self.name} reads {store}, which cannot be seen from here")
+        for unit, chunk in zip(range(*span), inputs, strict=True):
+            origin, first, rows = f"chunk {unit} of {self.name}", 0, None
+            if self.starts is not None:
+                origin, first = self.name, int(self.starts[unit])
+                rows = int(self.starts[unit + 1]) - first
+            data = self._matrix(chunk, rows)
+            tally.values += data.shape[0] * data.shape[1]
+            for piece in row_slices(data.shape[0], limits.block_rows):
+                if len(block := self.in_use(data[piece], origin, first + piece.start, 0)):
+                    yield block
+
+    def map(self, function: Callable[..., np.ndarray], width: int, dtype: Any) -> Any:
+        """A lazy array of `function(span, chunk)`: `width` values for each row in use."""
+        import dask.array as da
+        from dask.highlevelgraph import HighLevelGraph
+        from dask.task_spec import Task, TaskRef
+
+        counts = [np.nan] * self.units
+        if self.starts is not None:
+            counts = np.diff([self.position(start) for start in self.starts.tolist()]).tolist()
+        name = f"streampca-{uuid.uuid4().hex}"
+        tasks = {
+            (name, unit, 0): Task((name, unit, 0), function, (unit, unit + 1), TaskRef(key))
+            for unit, key in enumerate(self.inputs(self.extent))
+        }
+        graph = HighLevelGraph.from_collections(name, tasks, dependencies=[self.rows_of_chunks])
+        result = da.Array(graph, name, (tuple(counts), (width,)), meta=np.empty((0, 0), dtype))
+        return result if self.order is None else result[np.argsort(self.order)]
+
+
+def counted(source: Source) -> Source:
+    """Any source, with a known length."""
+    return source.counted() if isinstance(source, LazySource) else source

@@ -1,0 +1,150 @@
+"""The ways to walk a source: by blocks of rows, or by blocks of features."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError
+from ..kernels import blocks
+from ..kernels.blocks import Block
+from ..kernels.dense import row_slices
+from ..kernels.workspace import Workspace
+from ..storage.arrays import ReadCounts
+from ..storage.parts import Limits
+from .cursor import Cursor, values_of
+from .source import Source, Span
+from .steps import Steps
+
+
+def _dropped(block: Block, drops_samples: bool) -> np.ndarray:
+    """The rows that their gaps leave out, whatever their weights and targets are."""
+    gaps = [piece.gaps() for piece in block.dense_pieces()]
+    return np.concatenate([g.any(axis=1) if drops_samples else g.all(axis=1) for g in gaps])
+
+
+def _with_weights(block: Block, values: np.ndarray, drops_samples: bool) -> Block:
+    if not 0 <= values.min(initial=0) <= values.max(initial=0) < np.inf:
+        values[np.isnan(values) & _dropped(block, drops_samples)] = 0
+        if not (valid := np.isfinite(values) & (values >= 0)).all():
+            row = int(valid.argmin())
+            raise DataError(
+                f"sample_weight is {values[row]} for {block.place(row)}; it must be finite and "
+                "not negative"
+            )
+    return replace(block, weights=values)
+
+
+def _with_targets(block: Block, targets: np.ndarray, drops_samples: bool) -> Block:
+    valid = np.isfinite(targets).all(axis=1)
+    if not blocks.all_finite(block.data):
+        valid |= _dropped(block, drops_samples)
+        targets[np.isinf(targets) | _dropped(block, False)[:, None]] = np.nan
+    if not valid.all():
+        where = block.place(int(valid.argmin()))
+        raise DataError(f"y is not finite for {where}; leave it out with `samples`")
+    if block.data.dtype == np.float32 and (targets.astype(np.float32) == targets).all():
+        targets = targets.astype(np.float32)  # so that X is not widened too
+    return replace(block, data=blocks.side_by_side([block.data, targets]))
+
+
+@dataclass(frozen=True, eq=False)
+class RowScan:
+    """Prepared blocks of rows, with their `weights`, and with `targets` as further columns."""
+
+    source: Source
+    steps: Steps = field(default_factory=Steps)
+    weights: Source | None = None
+    targets: Source | None = None
+    drops_samples: bool = False
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for source in (self.source, self.weights, self.targets) if source]
+
+    @property
+    def walked(self) -> Source:
+        """The source whose units the spans count."""
+        return self.source
+
+    def inputs(self, span: Span) -> list[Any]:
+        return self.source.inputs(span)
+
+    def all_weights(self) -> np.ndarray | None:
+        """The weight of each sample in use, in the order in which they are read; unchecked."""
+        return None if self.weights is None else values_of(self.weights, self.source.chosen)[:, 0]
+
+    def blocks(
+        self,
+        span: Span,
+        limits: Limits,
+        space: Workspace,
+        tally: ReadCounts,
+        inputs: Sequence[Any] = (),
+    ) -> Iterator[Block]:
+        stored: Any = self.source.blocks(span, limits, space, tally, inputs)
+        with closing(stored), ExitStack() as stack:
+            weights, targets = (
+                side and stack.enter_context(closing(Cursor(side, limits)))
+                for side in (self.weights, self.targets)
+            )
+            for block in stored:
+                block = self.steps(block, space)
+                if weights:
+                    block = _with_weights(block, weights.beside(block)[:, 0], self.drops_samples)
+                if targets:
+                    block = _with_targets(block, targets.beside(block), self.drops_samples)
+                yield block
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureScan:
+    """Blocks whose rows are chosen features and whose columns are the samples in use.
+
+    With `transposed`, features are read directly. Without, each band of them is gathered by reading
+    every row, `row_limits` at a time, and the spans count chosen features.
+    """
+
+    rows: RowScan
+    width: int
+    transposed: Source | None
+    row_limits: Limits
+
+    @property
+    def sources(self) -> list[Source]:
+        return self.rows.sources
+
+    @property
+    def walked(self) -> Source:
+        return self.transposed or self.rows.source
+
+    def inputs(self, span: Span) -> list[Any]:
+        return self.walked.inputs(span if self.transposed else self.walked.extent)
+
+    def blocks(
+        self,
+        span: Span,
+        limits: Limits,
+        space: Workspace,
+        tally: ReadCounts,
+        inputs: Sequence[Any] = (),
+    ) -> Iterator[Block]:
+        source = self.rows.source
+        if self.transposed:
+            samples = None if source.chosen is None else np.asarray(source.chosen)
+            steps = Steps(self.rows.steps.preprocess, samples, logged=source.logged)
+            for block in self.transposed.blocks(span, limits, space, tally, inputs):
+                yield from steps(replace(block, transposed=True), space).dense_pieces()
+            return
+        dtype = np.float64 if self.rows.steps.changes_values else source.dtype
+        for band in row_slices(span[1] - span[0], limits.band_rows):
+            first, last = span[0] + band.start, span[0] + band.stop
+            values = space.buffer("features", (source.shape[0], last - first), dtype)
+            for block in self.rows.blocks(source.extent, self.row_limits, space, tally, inputs):
+                at = slice(block.position, block.position + len(block))
+                values[at] = blocks.to_dense(block.data[:, first:last])
+            for piece in row_slices(last - first, limits.block_rows):
+                rows = range(first + piece.start, first + piece.stop)
+                yield Block(values[:, piece].T, source.name, rows, rows.start, transposed=True)

@@ -1,0 +1,100 @@
+"""Data that runs beside the samples, such as weights and targets."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError
+from ..formats.labels import Labels
+from ..options import ReadOptions
+from .alignment import Follower, rows_beside
+from .batches import Batches
+from .cursor import values_of
+from .lazy import LazySource, counted
+from .opening import Request, open_source
+from .scans import RowScan
+from .selections import Rows, as_array
+from .source import Source
+from .steps import Steps
+
+
+def _open(data: Any, samples: Labels, reading: ReadOptions, name: str) -> Source:
+    fills = reading.unwritten != "error" and not isinstance(data, Source)
+    options = ReadOptions(
+        unwritten="fill" if fills else "error",
+        join=reading.join,
+        storage_options=reading.storage_options,
+    )
+    column = open_source(data, Request(options, column_allowed=True, beside=samples), name)
+    if isinstance(column, LazySource):  # whose chunks need not line up with the data's
+        column = column.counted()
+        labels = column.sample_labels if column.chosen is None else None
+        column = _in_memory(column.computed(), column, name)
+        return replace(column, sample_labels=labels) if labels else column
+    return column
+
+
+def _in_memory(values: Any, like: Source, name: str) -> Source:
+    return replace(open_source(values, Request(ReadOptions()), name), features=like.features)
+
+
+def _at(column: Source, rows: Rows, name: str) -> Source:
+    """A column that is in step with the data is read as it is needed, and any other now."""
+    if isinstance(rows, range) and column.order is None:
+        return (
+            column if len(rows) == column.shape[0] else column.select(slice(rows.start, rows.stop))
+        )
+    return _in_memory(values_of(column)[as_array(rows)], column, name)
+
+
+def open_column(data: Any, source: Source, reading: ReadOptions, name: str) -> Source | None:
+    """Data with a row for each stored row of `source`, matched by label where both have labels."""
+    if data is None:
+        return None
+    column = _open(data, source.sample_labels[0], reading, name)
+    return _at(column, rows_beside(column.row_labels(), source.sample_labels, name), name)
+
+
+def row_scan(
+    source: Source,
+    steps: Steps,
+    reading: ReadOptions,
+    weights: Any,
+    targets: Any = None,
+    missing: str = "error",
+) -> RowScan:
+    """A scan whose weights and targets are aligned with the data."""
+    if weights is None and targets is None:
+        return RowScan(source, steps)
+    source = counted(source)
+    column = open_column(weights, source, reading, "sample_weight")
+    if column and column.shape[1] != 1:
+        raise DataError(
+            f"sample_weight has shape {column.shape}; it needs one number for each sample"
+        )
+    targets = open_column(targets, source, reading, "y")
+    return RowScan(source, steps, column, targets, missing == "drop_samples")
+
+
+def with_weights(
+    batches: Batches, reading: ReadOptions, weights: Any
+) -> Iterator[tuple[Source, Any]]:
+    """Each batch with its part of `weights`, which run along the whole stream."""
+    if weights is None:
+        yield from ((source, None) for source in batches)
+        return
+    column = _open(weights, batches.head.sample_labels[0], reading, "sample_weight")
+    follower, values = Follower(column.row_labels(), "sample_weight"), None
+    # Once its rows are found, a batch's weights go by position.
+    bare = [Labels((part.size,), ("dim_0",)) for part in column.sample_labels]
+    column = replace(column, sample_labels=bare)
+    for source in map(counted, batches):
+        pieces = [follower.rows_for(part) for part in source.sample_labels]
+        if len(pieces) == 1 and isinstance(rows := pieces[0], range) and column.order is None:
+            yield source, column.select(slice(rows.start, rows.stop))
+        else:
+            values = values_of(column) if values is None else values
+            yield source, values[np.concatenate(list(map(as_array, pieces)))]
+    follower.finish()

@@ -1,0 +1,1 @@
+"""From bytes to boxes of numbers: Zarr, HDF5, flat files and memory, local or remote."""

@@ -1,7 +1,7 @@
 """The top-level functions."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 import numpy as np
@@ -13,21 +13,21 @@ from .options import (
     Components,
     ModelOptions,
     ReadKeywords,
-    ReadOptions,
     StatsKeywords,
     check_keywords,
     pick,
-    reading_and_run,
+    split_call,
 )
 from .passes.machine import Machine
 from .passes.progress import Progress
 from .passes.runner import Runner
 from .solvers.job import Problem
-from .solvers.planning import Plan, check_width, choose_for_stream
-from .solvers.running import define_problem, plan_of
+from .solvers.planning import Plan, check_width, plan_of
+from .solvers.running import define_problem
 from .sources.batches import Batches
+from .sources.building import Request
 from .sources.features import Features
-from .sources.opening import Request, open_data
+from .sources.opening import open_data
 from .sources.side_columns import row_scan, with_weights
 from .sources.source import Source
 from .summaries.statistics import Statistics
@@ -39,8 +39,7 @@ def open(data: Any, **options: Unpack[ReadKeywords]) -> Source | Batches:
     The result has `shape`, `sample_shape`, `feature_shape` and `feature_names`, holds no file
     open, and goes wherever data goes.
     """
-    check_keywords(options, ReadKeywords)
-    return open_data(data, Request(ReadOptions(**options), column_allowed=True))
+    return open_data(data, Request(split_call(options, ReadKeywords)[0], column_allowed=True))
 
 
 def fit(
@@ -58,9 +57,8 @@ def fit(
 
 def plan(data: Any, n_components: Components = "auto", **options: Unpack[AllKeywords]) -> Plan:
     """What `fit` would do: its solver and why, its passes and its memory. Makes no pass."""
-    check_keywords(options, AllKeywords)
+    reading, run = split_call(options, AllKeywords)
     model = ModelOptions(n_components, **pick(options, ModelOptions))
-    reading, run = reading_and_run(options)
     opened = open_data(data, Request(reading))
     if isinstance(opened, Source):
         return plan_of(define_problem(opened, model, reading, run))
@@ -69,11 +67,8 @@ def plan(data: Any, n_components: Components = "auto", **options: Unpack[AllKeyw
             "planning looks at the first batch, which an iterator would then have lost; "
             "use batches = streampca.open(iterator), and give that to both plan and fit"
         )
-    machine = Machine.of(run, portable=False)
-    width = Features.of(opened.head, model.features, None).width
-    solver, reason, memory = choose_for_stream(model, width, machine)
-    name = "an iterable of batches"
-    return Plan(name, opened.shape, solver, reason, 1, memory, machine.memory, "this process")
+    first = plan_of(define_problem(opened.head, model, reading, run, streamed=True))
+    return replace(first, data="an iterable of batches", shape=opened.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,9 +91,8 @@ class Stats:
 
 def stats(data: Any, **options: Unpack[StatsKeywords]) -> Stats:
     """Each feature's mean, variance, range and counts after `preprocess`, in one pass."""
-    check_keywords(options, StatsKeywords)
+    reading, run = split_call(options, StatsKeywords)
     model = ModelOptions(**pick(options, ModelOptions))
-    reading, run = reading_and_run(options)
     opened = open_data(data, Request(reading, column_allowed=True))
     first = opened.head if isinstance(opened, Batches) else opened
     check_width(first.shape[1], Machine.of(run, portable=False))
@@ -111,7 +105,7 @@ def stats(data: Any, **options: Unpack[StatsKeywords]) -> Stats:
     with Progress(run.progress, opened.shape[0]) as progress:
         for source, weights in pieces:
             steps = features.steps(source, model.preprocess, None)
-            scan = row_scan(source, steps, reading, weights)
+            scan = row_scan(source, steps, reading, "error", sample_weight=weights)
             machine = Machine.of(run, source.portable)
             budget = Problem(scan, features, model, machine).survey_budget(48)
             runner = Runner(machine, progress, single_pass=True)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -14,7 +15,8 @@ from .kernels.workspace import Workspace
 from .model import files, merging, streams
 from .model.attributes import Attributes, unshared
 from .model.fitting import Fitted, fit_source
-from .model.projections import Projection, Reconstruction, SquaredDistances
+from .model.projections import SquaredDistances, projection_of, reconstruction_of
+from .model.results import Model
 from .options import (
     Components,
     FitKeywords,
@@ -30,8 +32,11 @@ from .options import (
 from .outputs import display, labelled
 from .outputs.mapping import Output, RowFunction, apply, map_rows
 from .passes.runner import compare_passes
+from .solvers.planning import check_solver
 from .sources.batches import Batches
-from .sources.opening import Request, open_data
+from .sources.building import Request
+from .sources.features import Features
+from .sources.opening import open_data
 from .sources.source import Source
 from .sources.steps import Steps
 
@@ -65,6 +70,7 @@ class StreamingPCA(Attributes):
 
     def __init__(self, n_components: Components = "auto", **options: Unpack[ModelKeywords]) -> None:
         check_keywords(options, ModelKeywords)
+        check_solver(options.get("solver", "auto"))
         own = unshared(ModelOptions(n_components, **options))
         self.__setstate__({"_fitted": None, "_options": own})
 
@@ -93,11 +99,14 @@ class StreamingPCA(Attributes):
         with self._feeding, self._reading:
             self._fitted = fitted
 
-    def _snapshot(self) -> Self:
+    def _snapshot(self) -> tuple[Model, Features]:
         """The results at this moment, whatever other threads add afterwards."""
         with self._reading:
-            seen = self._seen
-            return self._of(Fitted(seen.features, seen.epsilon, self._model), self._options)
+            return self._model, self._seen.features
+
+    def _frozen(self) -> Self:
+        model, features = self._snapshot()
+        return self._of(Fitted(features, 0.0, model), self._options)
 
     def _open(self, data: Any, reading: ReadOptions, name: str = "the array") -> Source | Batches:
         expected = self._fitted.features.labels if self._fitted else None
@@ -109,16 +118,13 @@ class StreamingPCA(Attributes):
         Data that can be read again gets an exact answer, in the passes and memory that
         `streampca.plan` gives. An iterable of batches is read once, as by `partial_fit`.
         """
-        if not options and (fitted := streams.fit_directly(data, self._options)):
-            self._replace(fitted)
-            return self
         reading, run = split_call(options, FitKeywords)
         self._fit(open_data(data, Request(reading)), reading, run)
         return self
 
     def _fit(self, data: Source | Batches, reading: ReadOptions, run: RunOptions) -> None:
         if isinstance(data, Batches):
-            fitted = streams.add_batches(None, data, self._options, reading, run, Workspace())
+            fitted = streams.with_rows(None, data, self._options, reading, run, Workspace())
             streams.solved(fitted, self._options)  # too few rows is an error of this call
             self._replace(fitted)
             return
@@ -140,32 +146,25 @@ class StreamingPCA(Attributes):
                 "yield that batch from the iterable instead"
             )
         with self._feeding:
-            own = self._options
-            draft = streams.draft_of(self._fitted, own)
-            if draft and not options and streams.takes_directly(data, draft.features, own):
-                streams.add_plain(draft, data, own, self._space)
-            else:
-                reading, run = split_call(options, FitKeywords)
-                opened = self._open(data, reading, "the batch")
-                add: Any = (
-                    streams.add_batches if isinstance(opened, Batches) else streams.add_source
-                )
-                draft = add(draft, opened, own, reading, run, self._space)
+            reading, run = split_call(options, FitKeywords)
+            opened = self._open(data, reading, "the batch")
+            draft = streams.with_rows(
+                self._fitted, opened, self._options, reading, run, self._space
+            )
             with self._reading:
                 self._fitted = draft
         return self
 
-    def _steps_for(self, source: Source | None) -> Steps:
-        model, mask = self._model, self._model.feature_mask
-        fill = model.mean[mask] if self._options.missing == "mean" else None
-        bounds = None if model.bounds is None else model.bounds[:, mask]
-        steps = self._seen.features.steps(source, self._options.preprocess, model.used_numbers)
-        return replace(steps, fill=fill, bounds=bounds)
+    def _steps_for(self, model: Model, features: Features, source: Source) -> Steps:
+        steps = features.steps(source, self._options.preprocess, model.used_numbers)
+        steps.fill = model.mean[model.used] if self._options.missing == "mean" else None
+        steps.bounds = None if model.bounds is None else model.bounds[:, model.used]
+        return steps
 
-    def _projection(self) -> RowFunction:
-        now = self._snapshot()
-        scores = Projection.of(now._model, self._options.missing)
-        return RowFunction(scores, scores.width, now._steps_for, "scores", scores.basis.size)
+    def _projection(self, model: Model, features: Features) -> RowFunction:
+        scores = projection_of(model, self._options.missing)
+        steps_for = partial(self._steps_for, model, features)
+        return RowFunction(scores, scores.width, steps_for, "scores", scores.basis.size)
 
     def transform(
         self,
@@ -181,7 +180,7 @@ class StreamingPCA(Attributes):
         Returns a NumPy array; a lazy Dask array for a Dask input; an xarray DataArray if `labeled`;
         or, with `out` (.zarr, .h5 or .npy), the path that they were streamed to.
         """
-        rows = self._projection()
+        rows = self._projection(*self._snapshot())
         if not labeled:
             return apply(rows, data, self._seen.features.labels, out, overwrite, options)
         _refuse_labelled_file(out)
@@ -211,7 +210,7 @@ class StreamingPCA(Attributes):
         output = Output.of(out, overwrite, opened)
         compare_passes(opened)
         self._fit(opened, reading, run)
-        scores = map_rows(self._projection(), opened, run, output)
+        scores = map_rows(self._projection(*self._snapshot()), opened, run, output)
         return labelled.scores(scores, opened) if labeled else scores
 
     def inverse_transform(
@@ -227,10 +226,10 @@ class StreamingPCA(Attributes):
         Undoes all but `preprocess` and `clip`. Unused features are NaN.
         """
         model = self._model
-        function, count = Reconstruction(model), len(model.components)
+        function, count = reconstruction_of(model), len(model.components)
 
-        def steps_for(source: Source | None) -> Steps:
-            return Steps(columns=labelled.component_columns(source, count) if source else None)
+        def steps_for(source: Source) -> Steps:
+            return Steps(columns=labelled.component_columns(source, count))
 
         size = function.basis.size
         rows = RowFunction(
@@ -247,10 +246,10 @@ class StreamingPCA(Attributes):
         **options: Unpack[PassKeywords],
     ) -> Any:
         """(n,) each sample's squared distance from the subspace, in the scaled space."""
-        now = self._snapshot()
-        function = SquaredDistances(now._model, self._options.missing)
-        size = 2 * function.basis.size
-        rows = RowFunction(function, 1, now._steps_for, "error", size, flat=True)
+        model, features = self._snapshot()
+        function = SquaredDistances(model, self._options.missing)
+        steps_for = partial(self._steps_for, model, features)
+        rows = RowFunction(function, 1, steps_for, "error", 2 * function.basis.size, flat=True)
         return apply(rows, data, self._seen.features.labels, out, overwrite, options)
 
     def get_covariance(self) -> Array:
@@ -271,10 +270,13 @@ class StreamingPCA(Attributes):
         For a path, the result is a new AnnData with the file's `obs` and `var` and no `X`.
         """
         is_path = isinstance(adata, str | os.PathLike)
-        now = self._snapshot()
-        scores = now.transform(adata) if scores is None else scores
+        model, features = self._snapshot()
+        if scores is None:
+            scores = apply(
+                self._projection(model, features), adata, features.labels, None, False, {}
+            )
         filled = labelled.anndata_without_values(adata) if is_path else adata
-        labelled.fill_anndata(filled, scores, now._model, now._seen.features, self._options)
+        labelled.fill_anndata(filled, scores, model, features, self._options)
         return filled if is_path else None
 
     def save(self, path: PathLike, *, state: bool = True, overwrite: bool = False) -> None:

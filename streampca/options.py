@@ -1,16 +1,17 @@
-"""The three groups of options: of the model, of the reading and of the run.
+"""Every option, declared once: its type, default, check and help line.
 
-Each group is a frozen record that checks itself, and a `TypedDict` that lets editors complete
-the keywords.
+The declarations are `TypedDict`s, so that editors complete the keywords. The records that the code
+passes around, the command line's flags and the docstrings are all made from them.
 """
 
 import difflib
 import math
 import os
+import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, make_dataclass
 from numbers import Integral, Real
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Annotated, Any, Literal, TypeAlias, TypedDict, TypeVar, get_args, get_origin
 
 import numpy as np
 
@@ -18,14 +19,10 @@ from .errors import OptionError, UnknownOptionError
 from .sizes import parse_size
 
 Components: TypeAlias = int | float | Literal["auto"] | None
-Solver: TypeAlias = Literal["auto", "covariance", "incremental", "krylov", "gram"]
-Missing: TypeAlias = Literal["error", "mean", "drop_samples", "drop_features"]
-Unwritten: TypeAlias = Literal["error", "fill", "skip"]
-Join: TypeAlias = Literal["exact", "override"]
-Precision: TypeAlias = Literal["auto", "float64"]
-Step: TypeAlias = str | Mapping[str, float] | Callable[[Any], Any]
-Axes: TypeAlias = int | str | Sequence[int | str]
+Data: TypeAlias = Any  # a path, an array, or any other library's object
+Step: TypeAlias = str | Mapping[str, float] | Callable[[Data], Data]
 PathLike: TypeAlias = str | os.PathLike[str]
+Documented = TypeVar("Documented")
 
 AUTO_COMPONENTS = 50
 
@@ -42,26 +39,36 @@ _OTHER_NAMES = {
 }
 
 
+@dataclass(frozen=True)
+class Option:
+    """A value that is not the default goes through `convert`, and must then be `valid`."""
+
+    default: object
+    help: str
+    wanted: str = ""
+    valid: Callable[[Any], object] = lambda value: True
+    convert: Callable[[Any], object] = lambda value: value
+    secret: bool = False
+
+
 def _require(holds: object, name: str, value: object, wanted: str) -> None:
     if not holds:
         raise OptionError(f"{name}={value!r} is not valid; give {wanted}")
 
 
-def _require_choice(name: str, value: object, choices: Any) -> None:
-    if not isinstance(value, str) or value not in choices.__args__:
-        _require(False, name, value, f"one of {choices.__args__}")
+def _is_count(value: object, least: int = 1) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
 
 
-def _is_count(value: Any, least: int = 1) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+def _is_between(value: object, low: float, high: float = math.inf) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and low < value < high
 
 
-def _is_between(value: Any, low: float, high: float = math.inf) -> bool:
-    number = isinstance(value, int | float | np.integer | np.floating)
-    return number and not isinstance(value, bool) and bool(low < value < high)
+def _is_components(k: object) -> bool:
+    return k is None or _is_count(k) or _is_between(k, 0, 1) or (isinstance(k, str) and k == "auto")
 
 
-def _checked_step(step: Any) -> Step:
+def _step(step: Step) -> Step:
     if isinstance(step, Mapping) and set(step) == {"normalize_total"}:
         total = step["normalize_total"]
         _require(_is_between(total, 0), "normalize_total", total, "a positive number")
@@ -71,74 +78,235 @@ def _checked_step(step: Any) -> Step:
     return step
 
 
-class ModelKeywords(TypedDict, total=False):
-    solver: Solver
-    center: bool
-    scale: bool
-    whiten: bool
-    clip: float | None
-    ddof: float
-    features: Any
-    feature_factor: Any
-    preprocess: Step | Sequence[Step] | None
-    missing: Missing
-    sketch_size: int | None
-    tol: float | None
-    max_passes: int
-    random_state: int
+def _steps(given: Step | list[Step] | None) -> tuple[Step, ...]:
+    steps = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    return tuple(map(_step, steps))
 
 
-@dataclass(frozen=True, eq=False)
-class ModelOptions:
+def _marks(given: object) -> tuple[object, ...]:
+    marks = given if isinstance(given, Iterable) else [given]
+    return tuple(np.asarray(mark).tolist() for mark in marks)
+
+
+class _Components(TypedDict, total=False):
+    n_components: Annotated[
+        Components,
+        Option(
+            "auto",
+            'A count, a share of the variance in (0, 1), None for all, or "auto" for at most 50.',
+            'a count of at least 1, a share of the variance between 0 and 1, None or "auto"',
+            _is_components,
+        ),
+    ]
+
+
+class _Variances(TypedDict, total=False):
+    ddof: Annotated[
+        float,
+        Option(
+            1,
+            "Variances divide by n less this.",
+            "0 or more",
+            lambda v: _is_between(v, -1) and v >= 0,
+        ),
+    ]
+    preprocess: Annotated[
+        Step | Sequence[Step] | None,
+        Option(
+            (),
+            'Steps on each row, in order: "log1p", "l2", {"normalize_total": 1e4} or a callable.',
+            convert=_steps,
+        ),
+    ]
+
+
+class ModelKeywords(_Variances, total=False):
+    solver: Annotated[str, Option("auto", '"covariance", "incremental", "krylov" or "gram".')]
+    center: Annotated[bool, Option(True, "Subtract each feature's mean.")]
+    scale: Annotated[bool, Option(False, "Give each feature unit variance.")]
+    whiten: Annotated[bool, Option(False, "Give the scores unit variance.")]
+    clip: Annotated[
+        float | None,
+        Option(
+            None,
+            "With scale, a limit on standardised values.",
+            "a positive number",
+            lambda v: _is_between(v, 0),
+        ),
+    ]
+    features: Annotated[
+        Data, Option(None, "Those to use: a mask, slice, indices, names or a boolean column.")
+    ]
+    feature_factor: Annotated[Data, Option(None, "Multiplies each centred, scaled feature.")]
+    missing: Annotated[
+        Literal["error", "mean", "drop_samples", "drop_features"],
+        Option("error", "What to do with scattered gaps."),
+    ]
+    sketch_size: Annotated[
+        int | None, Option(None, "Directions that the incremental SVD keeps.", "a count", _is_count)
+    ]
+    tol: Annotated[
+        float | None,
+        Option(None, "When krylov stops.", "0 < tol < 1", lambda v: _is_between(v, 0, 1)),
+    ]
+    max_passes: Annotated[int, Option(50, "The most that krylov makes.", "a count", _is_count)]
+    random_state: Annotated[
+        int, Option(0, "The seed of krylov.", "an integer", lambda v: _is_count(v, 0))
+    ]
+
+
+class ReadKeywords(TypedDict, total=False):
+    dataset: Annotated[
+        str | None,
+        Option(None, "The array inside a file.", "an array's name", lambda v: isinstance(v, str)),
+    ]
+    sample_axes: Annotated[
+        int | str | Sequence[int | str] | None,
+        Option(None, "The axes that index samples, by number or name."),
+    ]
+    samples: Annotated[
+        Data, Option(None, "Those to use: a mask, slice, indices or a boolean column.")
+    ]
+    unwritten: Annotated[
+        Literal["error", "fill", "skip"], Option("error", "What samples without any chunk are.")
+    ]
+    missing_values: Annotated[
+        float | Sequence[float] | None,
+        Option(
+            None,
+            "Stored values that mean missing, in place of those that the file declares.",
+            "numbers, or () for none",
+            lambda marks: all(isinstance(mark, Real) for mark in marks),
+            _marks,
+        ),
+    ]
+    join: Annotated[
+        Literal["exact", "override"],
+        Option("exact", "Whether parts may differ in variable, units or level, or repeat a time."),
+    ]
+    storage_options: Annotated[
+        Mapping[str, object] | None,
+        Option(
+            None, "For a remote store.", "a dict", lambda v: isinstance(v, Mapping), secret=True
+        ),
+    ]
+
+
+class _Resources(TypedDict, total=False):
+    memory: Annotated[
+        int | str | None,
+        Option(None, 'A ceiling for each process, such as "512MB".', convert=parse_size),
+    ]
+    n_jobs: Annotated[
+        int | None,
+        Option(
+            None,
+            "Local threads; all the cores by default.",
+            "a count, or -1 for all cores",
+            lambda jobs: jobs is None or _is_count(jobs),
+            lambda jobs: None if isinstance(jobs, Integral) and jobs == -1 else jobs,
+        ),
+    ]
+    client: Annotated[
+        object,
+        Option(
+            None,
+            "A Dask client; the active one by default, and False for local threads.",
+            "a dask.distributed.Client, or False for local threads",
+            lambda client: client is False or hasattr(client, "scheduler_info"),
+        ),
+    ]
+    progress: Annotated[
+        bool | Callable[[int, int | None], object] | None,
+        Option(
+            None,
+            "Show a bar, as on a terminal by default, or call a function with (done, total).",
+            "True, False or a callable (done, total)",
+            lambda progress: callable(progress) or isinstance(progress, bool),
+        ),
+    ]
+    device: Annotated[
+        str,
+        Option(
+            "cpu", "Where to compute.", '"cpu": streampca has no GPU kernels', "cpu".__eq__, str
+        ),
+    ]
+
+
+class _Weights(TypedDict, total=False):
+    sample_weight: Annotated[Data, Option(None, "A weight for each sample.")]
+
+
+class _Fitting(_Weights, total=False):
+    checkpoint: Annotated[PathLike | None, Option(None, "A file from which the same call resumes.")]
+    precision: Annotated[
+        Literal["auto", "float64"], Option("auto", "Whether audited float32 products may be used.")
+    ]
+
+
+class PassKeywords(ReadKeywords, _Resources, total=False): ...
+
+
+class FitKeywords(PassKeywords, _Fitting, total=False): ...
+
+
+class StatsKeywords(_Variances, PassKeywords, _Weights, total=False): ...
+
+
+class AllKeywords(ModelKeywords, FitKeywords, total=False): ...
+
+
+_HINTS = _Components.__annotations__ | AllKeywords.__annotations__
+OPTIONS: dict[str, Option] = {name: get_args(hint)[1] for name, hint in _HINTS.items()}
+_DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
+TYPES: dict[str, object] = {name: get_args(hint)[0] for name, hint in _HINTS.items()}
+# The values of those options that have only a few.
+CHOICES: dict[str, tuple[object, ...]] = {
+    name: (True, False) if kind is bool else get_args(kind)
+    for name, kind in TYPES.items()
+    if kind is bool or get_origin(kind) is Literal
+}
+
+
+def _checked(name: str, value: object) -> object:
+    option = OPTIONS[name]
+    value = option.convert(value.item() if isinstance(value, np.generic) else value)
+    if choices := CHOICES.get(name):
+        listed = any(type(value) is type(choice) and value == choice for choice in choices)
+        _require(listed, name, value, f"one of {choices}")
+    _require(option.valid(value), name, "***" if option.secret else value, option.wanted)
+    return value
+
+
+class _Record:
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not _DEFAULTS.get(name, value):
+                vars(self)[name] = _checked(name, value)
+
+    def given(self) -> dict[str, Data]:
+        """The options that differ from their defaults."""
+        values = ((each, getattr(self, each.name)) for each in fields(self))  # type: ignore[arg-type]
+        return {f.name: v for f, v in values if type(v) is not type(f.default) or v != f.default}
+
+
+def _record(*groups: type) -> Any:
+    """A frozen dataclass of some declared options, which checks itself."""
+    declared = [(name, OPTIONS[name]) for group in groups for name in group.__annotations__]
+    members = [(n, TYPES[n], field(default=o.default, repr=not o.secret)) for n, o in declared]
+    return make_dataclass("Options", members, bases=(_Record,), frozen=True, eq=False)
+
+
+class ModelOptions(_record(_Components, ModelKeywords)):  # type: ignore[misc]
     """What is computed. Saved with the model and repeated by `transform`."""
 
-    n_components: Components = "auto"
-    solver: Solver = "auto"
-    center: bool = True
-    scale: bool = False
-    whiten: bool = False
-    clip: float | None = None
-    ddof: float = 1
-    features: Any = None
-    feature_factor: Any = None
-    preprocess: Any = ()
-    missing: Missing = "error"
-    sketch_size: int | None = None
-    tol: float | None = None
-    max_passes: int = 50
-    random_state: int = 0
-
     def __post_init__(self) -> None:
-        steps = () if self.preprocess is None else self.preprocess
-        steps = steps if isinstance(steps, list | tuple) else [steps]
-        object.__setattr__(self, "preprocess", tuple(map(_checked_step, steps)))
-        for name, value in vars(self).items():
-            if isinstance(value, np.generic):
-                object.__setattr__(self, name, value.item())
+        super().__post_init__()
         k, sketch = self.n_components, self.sketch_size
-        _require(
-            k is None
-            or _is_count(k)
-            or _is_between(k, 0, 1)
-            or (isinstance(k, str) and k == "auto"),
-            "n_components",
-            k,
-            'a count of at least 1, a share of the variance between 0 and 1, None or "auto"',
-        )
-        _require_choice("solver", self.solver, Solver)
-        _require_choice("missing", self.missing, Missing)
-        for name in ("center", "scale", "whiten"):
-            _require(isinstance(flag := getattr(self, name), bool), name, flag, "True or False")
-        if self.clip is not None:
-            _require(_is_between(self.clip, 0), "clip", self.clip, "a positive number")
-            _require(self.scale, "clip", self.clip, "scale=True too: it limits standardised values")
-        _require(_is_between(self.ddof, -1) and self.ddof >= 0, "ddof", self.ddof, "0 or more")
-        if sketch is not None:
-            least = k if isinstance(k, int) else 1
-            _require(_is_count(sketch, least), "sketch_size", sketch, f"a count of {least} or more")
-        _require(self.tol is None or _is_between(self.tol, 0, 1), "tol", self.tol, "0 < tol < 1")
-        _require(_is_count(self.max_passes), "max_passes", self.max_passes, "a positive count")
-        _require(_is_count(self.random_state, 0), "random_state", self.random_state, "an integer")
+        scaled = self.clip is None or self.scale
+        _require(scaled, "clip", self.clip, "scale=True too: it limits standardised values")
+        if sketch and isinstance(k, int):
+            _require(sketch >= k, "sketch_size", sketch, f"a count of {k} or more")
 
     @property
     def share(self) -> float | None:
@@ -155,44 +323,8 @@ class ModelOptions:
         return min(available, AUTO_COMPONENTS, kept or available)
 
 
-class ReadKeywords(TypedDict, total=False):
-    dataset: str | None
-    sample_axes: Axes | None
-    samples: Any
-    unwritten: Unwritten
-    missing_values: float | Sequence[float] | None
-    join: Join
-    storage_options: Mapping[str, Any] | None
-
-
-@dataclass(frozen=True, eq=False)
-class ReadOptions:
+class ReadOptions(_record(ReadKeywords)):  # type: ignore[misc]
     """Which part of the data is the matrix. Holds for one call."""
-
-    dataset: str | None = None
-    sample_axes: Axes | None = None
-    samples: Any = None
-    unwritten: Unwritten = "error"
-    missing_values: Any = None
-    join: Join = "exact"
-    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
-
-    def __post_init__(self) -> None:
-        _require_choice("unwritten", self.unwritten, Unwritten)
-        _require(isinstance(self.dataset, str | None), "dataset", self.dataset, "an array's name")
-        if not isinstance(self.storage_options, Mapping | None):  # its value may be a secret
-            raise OptionError("storage_options is not valid; give a dict")
-        _require_choice("join", self.join, Join)
-        if (marks := self.missing_values) is not None:
-            marks = list(marks) if isinstance(marks, Iterable) else [marks]
-            numbers = all(isinstance(mark, Real) for mark in marks)
-            _require(numbers, "missing_values", self.missing_values, "numbers, or () for none")
-            object.__setattr__(self, "missing_values", tuple(np.asarray(m).item() for m in marks))
-
-    def given(self) -> dict[str, Any]:
-        """The options that differ from their defaults."""
-        values = ((each, getattr(self, each.name)) for each in fields(self))
-        return {f.name: v for f, v in values if type(v) is not type(f.default) or v != f.default}
 
     def of_opening(self) -> list[str]:
         """The given options that cannot be applied to a source that is open already."""
@@ -200,88 +332,54 @@ class ReadOptions:
         return [name for name in self.given() if name not in later]
 
 
-class PassKeywords(ReadKeywords, total=False):
-    memory: int | str | None
-    n_jobs: int | None
-    client: Any
-    progress: bool | Callable[[int, Any], object] | None
-    device: str
-
-
-class FitKeywords(PassKeywords, total=False):
-    sample_weight: Any
-    checkpoint: PathLike | None
-    precision: Precision
-
-
-class StatsKeywords(PassKeywords, total=False):
-    sample_weight: Any
-    preprocess: Step | Sequence[Step] | None
-    ddof: float
-
-
-class AllKeywords(ModelKeywords, FitKeywords, total=False):
-    pass
-
-
-@dataclass(frozen=True, eq=False)
-class RunOptions:
+class RunOptions(_record(_Resources, _Fitting)):  # type: ignore[misc]
     """How a pass is made. Holds for one call."""
 
-    memory: Any = None
-    n_jobs: int | None = None
-    client: Any = None
-    progress: bool | Callable[[int, Any], object] | None = None
-    device: str = "cpu"
-    sample_weight: Any = None
-    checkpoint: PathLike | None = None
-    precision: Precision = "auto"
 
-    def __post_init__(self) -> None:
-        if self.memory is not None:
-            object.__setattr__(self, "memory", parse_size(self.memory))
-        if isinstance(self.n_jobs, Integral) and self.n_jobs == -1:
-            object.__setattr__(self, "n_jobs", None)
-        jobs, progress, client = self.n_jobs, self.progress, self.client
-        _require(jobs is None or _is_count(jobs), "n_jobs", jobs, "a count, or -1 for all cores")
-        _require(
-            callable(progress) or isinstance(progress, bool | None),
-            "progress",
-            progress,
-            "True, False or a callable (done, total)",
-        )
-        _require(
-            client is None or client is False or hasattr(client, "scheduler_info"),
-            "client",
-            client,
-            "a dask.distributed.Client, or False for local threads",
-        )
-        _require(
-            str(self.device) == "cpu", "device", self.device, '"cpu": streampca has no GPU kernels'
-        )
-        _require_choice("precision", self.precision, Precision)
+DEFAULT_READING, DEFAULT_RUN = ReadOptions(), RunOptions()
 
 
-def check_keywords(keywords: Mapping[str, Any], allowed: Any, *more: str) -> None:
+def check_keywords(keywords: Mapping[str, object], allowed: type, *more: str) -> None:
     """Refuse any keyword that is neither in the `TypedDict` called `allowed` nor in `more`."""
-    for name in keywords.keys() - allowed.__optional_keys__ - set(more):
-        known = sorted([*allowed.__optional_keys__, *more])
-        close = difflib.get_close_matches(_OTHER_NAMES.get(name, name), known, n=1, cutoff=0.7)
-        close = ["n_components"] if _OTHER_NAMES.get(name) == "n_components" else close
+    for name in keywords.keys() - allowed.__annotations__.keys() - set(more):
+        known, meant = sorted([*allowed.__annotations__, *more]), _OTHER_NAMES.get(name, name)
+        close = difflib.get_close_matches(meant, {*known, "n_components"} - {name}, 1, 0.7)
         hint = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(known)}"
         raise UnknownOptionError(f"{name!r} is not an option of this call; {hint}")
 
 
-def pick(keywords: Mapping[str, Any], record: Any) -> dict[str, Any]:
+def pick(keywords: Mapping[str, object], record: type) -> dict[str, Data]:
     """The keywords that are fields of `record`."""
-    return {name: keywords[name] for name in keywords.keys() & record.__dataclass_fields__.keys()}
+    return {name: value for name, value in keywords.items() if hasattr(record, name)}
 
 
-def reading_and_run(keywords: Mapping[str, Any]) -> tuple[ReadOptions, RunOptions]:
-    return ReadOptions(**pick(keywords, ReadOptions)), RunOptions(**pick(keywords, RunOptions))
+def split_call(
+    keywords: Mapping[str, object], allowed: type, *more: str
+) -> tuple[ReadOptions, RunOptions]:
+    """Check a call's keywords, and pick those of the reading and of the run."""
+    if not keywords:
+        return DEFAULT_READING, DEFAULT_RUN
+    check_keywords(keywords, allowed, *more)
+    reading = pick(keywords, ReadOptions)
+    return ReadOptions(**reading) if reading else DEFAULT_READING, RunOptions(
+        **pick(keywords, RunOptions)
+    )
 
 
-def split_call(keywords: Mapping[str, Any], allowed: Any) -> tuple[ReadOptions, RunOptions]:
-    """Check a call's keywords and sort them into the reading and the run."""
-    check_keywords(keywords, allowed)
-    return reading_and_run(keywords)
+def documented(keywords: type, *more: str) -> Callable[[Documented], Documented]:
+    """Put some options' entries in place of the line `{options}` in a numpydoc docstring."""
+    lines = []
+    for name in (*more, *keywords.__annotations__):
+        choices = "{" + ", ".join(map(repr, CHOICES[name])) + "}, " if name in CHOICES else ""
+        lines += [
+            f"{name} : {choices}default {OPTIONS[name].default!r}",
+            f"    {OPTIONS[name].help}",
+        ]
+
+    def fill(public: Documented) -> Documented:
+        before, marker, after = (public.__doc__ or "").partition("{options}")
+        entries = textwrap.indent("\n".join(lines), before.rpartition("\n")[2]).lstrip()
+        public.__doc__ = before + entries * bool(marker) + after
+        return public
+
+    return fill

@@ -17,17 +17,17 @@ from .options import (
     ModelOptions,
     PassKeywords,
     PathLike,
-    check_keywords,
     pick,
-    reading_and_run,
+    split_call,
 )
 from .outputs.mapping import RowFunction, apply
 from .solvers import covariance
 from .solvers.running import define_problem, run_job
 from .solvers.scaling import Scaling
 from .solvers.spectrum import ONE_PASS_RESOLUTION, wanted
+from .sources.building import Request
 from .sources.features import Features
-from .sources.opening import Request, open_source
+from .sources.opening import open_source
 from .sources.source import Source
 from .sources.steps import Steps
 from .summaries.accumulator import Accumulator
@@ -84,7 +84,7 @@ class Regression:
             self._level,
         )
 
-        def steps_for(source: Source | None) -> Steps:
+        def steps_for(source: Source) -> Steps:
             needed = None if mask.all() else np.flatnonzero(mask)
             return features.steps(source, self._options.preprocess, needed)
 
@@ -163,14 +163,13 @@ def regress(
     its own. Of the model's options it takes `center`, `scale`, `features`, `preprocess` and
     `missing`.
     """
-    check_keywords(options, FitKeywords, *_MODEL_OPTIONS)
+    reading, run = split_call(options, FitKeywords, *_MODEL_OPTIONS)
     model = ModelOptions(n_components, ddof=0, **pick(options, ModelOptions))
     if model.missing == "mean":
         raise OptionError('regress takes missing="drop_samples" or "drop_features", not "mean"')
-    reading, run = reading_and_run(options)
     source = open_source(X, Request(reading, column_allowed=True), "X")
-    problem = define_problem(source, model, reading, run, y)
-    targets, features, width = problem.scan.targets, problem.features, problem.features.width
+    problem = define_problem(source, model, reading, run, y=y)
+    targets, features, width = problem.scan.sides.get("y"), problem.features, problem.features.width
     if targets is None:
         raise DataError("regress needs y: one or more targets for each sample of X")
     data, _ = run_job(problem, run, lambda job: job.accumulate("scatter", Covariance), "covariance")

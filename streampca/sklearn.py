@@ -108,7 +108,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     @property
     def var_(self) -> Array:
         """Each feature's variance with ddof=0, unlike `explained_variance_`."""
-        now = self._model._snapshot()
+        now = self._model._frozen()
         return now.var_ * (1 - 1 / now.n_samples_seen_)
 
     def _is_plain_batch(self, X: Any) -> bool:
@@ -203,7 +203,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def _snapshot(self) -> Self:
         now = copy.copy(self)
-        now._pca = self._model._snapshot()
+        now._pca = self._model._frozen()
         return now
 
     def _spectrum(self) -> tuple[Array, float, int]:

@@ -1,8 +1,6 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from streampca.model import streams
-from streampca.outputs import mapping
 from streampca.passes import budgets
 from streampca.summaries import audit
 
@@ -22,8 +20,6 @@ def as_large_job(monkeypatch):
     """Send small data the way that large data goes: compiled kernels, threads and float32."""
     monkeypatch.setattr(budgets, "COMPILED_WORK", 0)
     monkeypatch.setattr(budgets, "PARALLEL_WORK", 0)
-    monkeypatch.setattr(streams, "SMALL_FIT_VALUES", 0)
-    monkeypatch.setattr(mapping, "SMALL_VALUES", 0)
     monkeypatch.setattr(audit, "AUDITED_WIDTH", 16)
 
 

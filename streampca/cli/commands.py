@@ -16,19 +16,11 @@ from typing import Any
 import click
 
 from ..errors import MissingExtraError, OptionError, StreamPCAError, WriteError
+from ..options import OPTIONS, PassKeywords, ReadKeywords
 from ..outputs.display import printable, summary, variance_rows
-from . import flags as flags
+from . import flags
 
 SHOWN_ARRAYS = 40
-_READING = (
-    "dataset",
-    "sample_axes",
-    "samples",
-    "unwritten",
-    "missing_values",
-    "join",
-    "storage_options",
-)
 _RESULTS = (
     "n_components",
     "n_samples_seen",
@@ -138,7 +130,7 @@ def _open(data: Sequence[str], options: dict[str, Any]) -> Any:
     """Takes the reading's keywords out of `options`, except the store's: weights need it too."""
     from .. import api
 
-    reading = {name: options.pop(name) for name in _READING if name in options}
+    reading = {name: options.pop(name) for name in ReadKeywords.__annotations__ if name in options}
     if "storage_options" in reading:
         options["storage_options"] = reading["storage_options"]
     return api.open(data[0] if len(data) == 1 else list(data), **reading)
@@ -166,12 +158,13 @@ def _is_model(path: str) -> bool:
 
 def _arrays(data: str, storage_options: Any) -> list[dict[str, Any]]:
     """The arrays of a file, or of the first that a glob matches."""
-    from ..storage.files import locate, open_tree
+    from ..formats.item import Item
+    from ..storage.files import locate
 
-    with open_tree(locate(data, storage_options)[0]) as root:
+    with Item(locate(data, storage_options)[0], "", data) as item:
         return [
             {"name": n.path or "/", "shape": n.shape, "dtype": str(n.dtype), "dims": n.dims}
-            for n in root.walk()
+            for n in (item.tree[0].walk() if item.tree else ())
             if n.shape is not None
         ]
 
@@ -189,9 +182,7 @@ def _echo_arrays(arrays: list[dict[str, Any]]) -> None:
 @main.command()
 @click.argument("data", nargs=-1, required=True)
 @flags.as_json
-@flags.model
-@flags.reading
-@flags.run
+@flags.of(*(name for name in OPTIONS if name not in ("progress", "checkpoint")))
 def inspect(data: Sequence[str], as_json: bool, scheduler: str | None, **given: Any) -> None:
     """List a file's arrays, the one that fit would use, and the plan.
 
@@ -222,11 +213,7 @@ def inspect(data: Sequence[str], as_json: bool, scheduler: str | None, **given: 
 @flags.overwrite
 @flags.state
 @flags.as_json
-@flags.model
-@flags.reading
-@flags.run
-@flags.progress
-@click.option("--checkpoint", metavar="PATH", help="A file from which the same command resumes.")
+@flags.of(*OPTIONS)
 def fit(
     data: Sequence[str],
     output: str | None,
@@ -262,9 +249,7 @@ def fit(
 @click.option("-o", "--output", metavar="SCORES", required=True, help="A .zarr, .h5 or .npy path.")
 @flags.overwrite
 @flags.as_json
-@flags.reading
-@flags.run
-@flags.progress
+@flags.of(*PassKeywords.__annotations__)
 def transform(
     model: str,
     data: Sequence[str],

@@ -3,10 +3,15 @@
 import json
 import re
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
+
+from ..options import CHOICES, OPTIONS, TYPES
+
+Command = TypeVar("Command", bound=Callable[..., object])
 
 _INTEGER = re.compile(r"-?\d+")
 
@@ -90,93 +95,44 @@ def files_named(flags: dict[str, Any]) -> list[str]:
     return [str(value) for value in flags.values() if isinstance(value, Path)]
 
 
-def _together(*options: Any) -> Callable[[Any], Any]:
-    def decorate(command: Any) -> Any:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
-
-
-_COMPONENTS = _Parsed("k", _components, "a count, a share such as 0.95, all or auto")
-_SELECTION = _Parsed("which", _selection, "a slice, a list, a column's name or a file")
-_STEP = _Parsed("step", _step, "log1p, l2 or normalize_total=NUMBER")
 NUMBERS = _Parsed("a,b,...", _numbers, "numbers with commas between them")
+_SELECTION = _Parsed("which", _selection, "a slice, a list, a column's name or a file")
+_SHORT = {"n_components": ["-k"], "n_jobs": ["-j"]}
+_NUMBER_TYPES: dict[object, type] = {int: int, int | None: int, float: float, float | None: float}
 
-model = _together(
-    click.option(
-        "-k",
-        "--n-components",
-        type=_COMPONENTS,
-        help="A count, a share of the variance such as 0.95, all, or auto (at most 50).",
-    ),
-    click.option("--solver", help="auto, covariance, incremental, krylov or gram."),
-    click.option("--center/--no-center", default=None, help="Subtract the mean (the default)."),
-    click.option("--scale/--no-scale", default=None, help="Give each feature unit variance."),
-    click.option("--whiten/--no-whiten", default=None, help="Give the scores unit variance."),
-    click.option("--clip", type=float, help="With --scale, limit standardised values to this."),
-    click.option("--ddof", type=float, help="Variances divide by n minus this (default 1)."),
-    click.option(
-        "--features",
-        type=_SELECTION,
-        help="A slice (0:100), indices or names (a,b), a boolean column, a .npy or a .txt file.",
-    ),
-    click.option(
-        "--feature-factor",
-        type=click.Path(path_type=Path),
-        help="A .npy file of numbers that multiply the centred, scaled features.",
-    ),
-    click.option(
-        "--preprocess",
-        type=_STEP,
-        multiple=True,
-        help="log1p, l2 or normalize_total=1e4. Repeat it for several steps, in order.",
-    ),
-    click.option("--missing", help="error, mean, drop_samples or drop_features."),
-    click.option("--sketch-size", type=int, help="Directions that the incremental solver keeps."),
-    click.option("--tol", type=float, help="The krylov solver's tolerance."),
-    click.option("--max-passes", type=int, help="The krylov solver's limit on passes."),
-    click.option("--random-state", type=int, help="The krylov solver's seed."),
-    click.option("--precision", help="auto, or float64 to rule out float32 products."),
-    click.option("--sample-weight", metavar="DATA", help="A file with a weight for each sample."),
-)
+# How the options that are neither plain text nor a number are spelt.
+_SPELLINGS: dict[str, click.ParamType] = {
+    "n_components": _Parsed("k", _components, "a count, a share such as 0.95, all or auto"),
+    "features": _SELECTION,
+    "samples": _SELECTION,
+    "feature_factor": _Parsed("file.npy", Path, "a .npy file"),
+    "preprocess": _Parsed("step", _step, "log1p, l2 or normalize_total=NUMBER"),
+    "sample_axes": _Parsed("axes", _axes, "numbers or names, such as 0,1 or time"),
+    "missing_values": NUMBERS,
+    "storage_options": _Parsed("json", _mapping, 'a JSON object such as {"anon": true}'),
+}
 
-reading = _together(
-    click.option("--dataset", metavar="NAME", help="The array inside the file."),
-    click.option(
-        "--sample-axes",
-        type=_Parsed("axes", _axes, "numbers or names"),
-        help="The axes that index samples, by number or name: 0,1 or time.",
-    ),
-    click.option(
-        "--samples",
-        type=_SELECTION,
-        help="A slice (::10), indices (3,5), a boolean column, or a .npy file.",
-    ),
-    click.option("--unwritten", help="For samples that have no chunks: error, fill or skip."),
-    click.option(
-        "--missing-values",
-        type=NUMBERS,
-        help="Stored values that mean missing, in place of the file's own; '' for none.",
-    ),
-    click.option("--join", help="exact, or override to allow other units or repeated times."),
-    click.option(
-        "--storage-options",
-        type=_Parsed("json", _mapping, 'a JSON object such as {"anon": true}'),
-        help="Options of a remote store.",
-    ),
-)
 
-run = _together(
-    click.option("--memory", metavar="SIZE", help="A ceiling for each process, such as 512MB."),
-    click.option("-j", "--n-jobs", type=int, help="Local threads (default: all cores)."),
-    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
-)
+def _flag(name: str) -> Callable[[Command], Command]:
+    flag, text = "--" + name.replace("_", "-"), OPTIONS[name].help
+    if name == "progress" or TYPES[name] is bool:
+        return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=text)
+    kind = _SPELLINGS.get(name) or _NUMBER_TYPES.get(TYPES[name])
+    if isinstance(kind, _Parsed):
+        text += f" Give {kind.wanted}."
+    elif name in CHOICES:
+        text += f" One of {', '.join(map(str, CHOICES[name]))}."
+    repeats = name == "preprocess"
+    return click.option(*_SHORT.get(name, ()), flag, type=kind, multiple=repeats, help=text)
 
-progress = click.option(
-    "--progress/--no-progress", default=None, help="Show a bar (default: on a terminal)."
-)
+
+def of(*names: str) -> Callable[[Command], Command]:
+    """A flag for each of some options. A cluster is named by its scheduler's address."""
+    flags = [_flag(name) for name in names if name not in ("client", "device")]
+    flags.append(click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."))
+    return lambda command: reduce(lambda inner, flag: flag(inner), reversed(flags), command)
+
+
 overwrite = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 state = click.option(
     "--state/--no-state", default=True, help="Save what merging needs (the default)."

@@ -8,7 +8,7 @@ from typing import Any
 from ..storage.nodes import Leaf, Node
 from .encoding import Encoding
 from .labels import Coordinate
-from .lookup import matrices, matrix, only, shape_of
+from .lookup import is_sparse_group, lookup, matrices, matrix, only, shape_of
 from .variable import Variable
 
 _TIME_NAMES = ("time", "valid_time", "time_counter", "t")
@@ -115,3 +115,13 @@ def variable(root: Node, node: Node) -> Variable:
     coords = [found for name in names if (found := _coordinate(root, node, name, sizes))]
     measured = quantity(node.key, units, coords)
     return Variable(values, dims, time_axes(dims, coords), coords, (), encoding, quantity=measured)
+
+
+def any_array(root: Node, dataset: str | None) -> Variable:
+    """The named array or the only one, with whatever CF attributes it has."""
+    if dataset is None and {"train", "test", "neighbors"} <= set(root.keys()):  # ann-benchmarks
+        dataset = "train"
+    node = lookup(root, dataset or "")
+    if node.shape is None and not is_sparse_group(node):
+        node = only_variable(node)
+    return variable(root, node)

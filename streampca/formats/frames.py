@@ -68,7 +68,7 @@ def _numeric(frame: Any, sample: Any, name: str) -> tuple[Any, np.dtype]:
     return numbers, np.result_type(bool, *map(plain, set(numbers.dtypes)))
 
 
-def _pandas(frame: Any, name: str) -> Variable:
+def pandas_frame(frame: Any, name: str) -> Variable:
     numbers, dtype = _numeric(frame, lambda: frame, name)
     coords = [
         *index_coordinates(frame.index, DIMS[0]),
@@ -77,7 +77,7 @@ def _pandas(frame: Any, name: str) -> Variable:
     return Variable(_PandasFrame(numbers, name, dtype), DIMS, (0,), coords)
 
 
-def _dask(frame: Any, name: str) -> Variable:
+def dask_frame(frame: Any, name: str) -> Variable:
     import dask.array as da
     from dask import delayed
 
@@ -105,7 +105,7 @@ class _ArrowFrame(MemoryArray):
         return self.values[box[0], box[1]].select(nw.all().cast(target)).to_numpy()
 
 
-def _arrow(native: Any, name: str) -> Variable:
+def arrow_frame(native: Any, name: str) -> Variable:
     import narwhals as nw
 
     if is_a(native, "pyarrow", "RecordBatch"):
@@ -121,20 +121,11 @@ def _arrow(native: Any, name: str) -> Variable:
     return Variable(_ArrowFrame(frame[:, list(kinds)], name, dtype), DIMS, (0,), [names])
 
 
-def frame_table(data: Any, name: str) -> Variable | None:
-    if is_a(data, "pandas", "DataFrame"):
-        return _pandas(data, name)
-    if is_a(data, "pandas", "Series"):
-        column = labelled(data)
-        return Variable(
-            MemoryArray(column.values, name), column.labels.dims, None, column.labels.coords
-        )
-    if is_a(data, "dask.dataframe", "DataFrame"):
-        return _dask(data, name)
-    if is_a(data, "dask.dataframe", "Series"):
-        return Variable(data.to_dask_array(), DIMS[:1], None, [_lazy_index(data)])
-    if is_a(data, "polars", "DataFrame") or is_a(data, "pyarrow", "Table", "RecordBatch"):
-        return _arrow(data, name)
-    if is_a(data, "polars", "LazyFrame"):
-        raise UnsupportedDataError("give a Polars LazyFrame as its .collect_batches()")
-    return None
+def pandas_series(data: Any, name: str) -> Variable:
+    column = labelled(data)
+    labels = column.labels
+    return Variable(MemoryArray(column.values, name), labels.dims, None, labels.coords)
+
+
+def dask_series(data: Any, name: str) -> Variable:
+    return Variable(data.to_dask_array(), DIMS[:1], None, [_lazy_index(data)])

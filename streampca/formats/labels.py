@@ -120,6 +120,8 @@ class Labels:
 
     def loaded(self) -> "Labels":
         """With the coordinates in memory, and no tie to the file."""
+        if not (self.coords or self.flags):
+            return self
         return replace(self, coords=tuple(c.loaded(self.dims) for c in self.coords), flags=())
 
     def coordinate(self, name: str) -> Coordinate | None:

@@ -1,6 +1,5 @@
-"""Other libraries' objects as tables, recognised without importing those libraries."""
+"""Other libraries' arrays and containers, recognised without importing those libraries."""
 
-import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -11,22 +10,21 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError, UnsupportedDataError, listing
-from ..storage.arrays import Box, StoredArray
+from ..options import Data
+from ..storage.arrays import Box
 from ..storage.flat import behind_memmap
-from ..storage.locations import LocalLocation, Location
 from ..storage.memory import MemoryArray
 from ..storage.sparse import SparsePart
-from ..storage.zarr.store import StoreLocation, ZarrNode
 from .cells import DIMS, may_be_logged
 from .cf import helper_names, is_bounds, quantity, time_axes
 from .encoding import Encoding
 from .foreign import files_behind, is_a
 from .foreign_labels import coordinates_of
-from .frames import frame_table
 from .labels import Coordinate
-from .lookup import DatasetNotFoundError, is_sparse_group
-from .registry import find_table
+from .lookup import DatasetNotFoundError
 from .variable import Variable
+
+_DECODED = {"_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned"}
 
 
 class _Tensor(MemoryArray):
@@ -37,7 +35,7 @@ class _Tensor(MemoryArray):
         return (values.float() if self.dtype == np.float32 else values).numpy()
 
 
-def _tensor(tensor: Any, name: str) -> Variable:
+def torch_tensor(tensor: Any, name: str) -> Variable:
     torch = sys.modules["torch"]
     tensor = tensor.detach()
     if tensor.layout != torch.strided:
@@ -95,13 +93,7 @@ def _encoding(array: Any, name: str) -> Encoding | None:
                 "unclear whether they have been applied. Use .drop_attrs(deep=False) if they have, "
                 "and xarray.decode_cf if not"
             )
-    if not as_read or not {
-        "_FillValue",
-        "missing_value",
-        "scale_factor",
-        "add_offset",
-        "_Unsigned",
-    } & set(done):
+    if not as_read or not _DECODED & set(done):
         return Encoding.of(attrs.get, array.dtype, netcdf)
     # It applies neither valid ranges nor NetCDF's default fill.
     stored = Encoding.of((attrs | done).get, np.dtype(done["dtype"]), netcdf)
@@ -110,7 +102,7 @@ def _encoding(array: Any, name: str) -> Encoding | None:
     return stored.after_scaling(array.dtype) if stored and stored.masks else None
 
 
-def _data_array(array: Any, name: str) -> Variable:
+def data_array(array: Any, name: str) -> Variable:
     dims, coords = tuple(map(str, array.dims)), coordinates_of(array)
     return Variable(
         # A variable that is still on disk is sliced first and loaded after.
@@ -124,7 +116,7 @@ def _data_array(array: Any, name: str) -> Variable:
     )
 
 
-def _dataset(data: Any, dataset: str | None, name: str) -> Variable:
+def xarray_dataset(data: Any, dataset: str | None, name: str) -> Variable:
     helpers = {key for v in data.variables.values() for key in helper_names(v.attrs.get)}
     numeric = {str(key): v for key, v in data.data_vars.items() if v.dtype.kind in "biuf"}
     keys = [
@@ -132,10 +124,12 @@ def _dataset(data: Any, dataset: str | None, name: str) -> Variable:
         for key, v in numeric.items()
         if key == dataset or (v.ndim > 1 and key not in helpers and not is_bounds(key, v.shape))
     ]
-    return _data_array(numeric[_named(keys, numeric.get, dataset, name)], name)
+    return data_array(numeric[_named(keys, numeric.get, dataset, name)], name)
 
 
-def _anndata(adata: Any, dataset: str | None, name: str) -> Variable:
+def anndata(
+    adata: Any, dataset: str | None, name: str, find: Callable[[Data, None, str], Variable | None]
+) -> Variable:
     @cache
     def get(key: str) -> Any:
         """Only on demand, since a view copies each matrix that is asked for."""
@@ -159,7 +153,7 @@ def _anndata(adata: Any, dataset: str | None, name: str) -> Variable:
         for column in frame.columns
         if frame[column].dtype.kind == "b"
     ]
-    inner = table_of(values, None, name)
+    inner = find(values, None, name)
     if inner is None or len(inner.values.shape) != 2:
         raise UnsupportedDataError(f"{dataset!r} of {name} is not a matrix")
     if is_a(values, "pandas", "DataFrame"):
@@ -170,82 +164,22 @@ def _anndata(adata: Any, dataset: str | None, name: str) -> Variable:
     return Variable(inner.values, DIMS, (0,), coords, flags, files=inner.files, logged=logged)
 
 
-def _hdf5(item: Any, dataset: str | None) -> Variable:
-    from ..storage.hdf5.datasets import Hdf5Node, own_path
-
-    if not item:
-        raise DataError("the h5py object belongs to a file that has been closed")
-    file = item.file.filename if item.file.driver != "fileobj" else "the HDF5 file"
-    node = Hdf5Node(item, file, own_path(item).strip("/"))
-    if item.name and (node.shape is not None or is_sparse_group(node) or dataset):
-        # From the root, where the file's convention is told.
-        return find_table(Hdf5Node(item.file, file), node.below(dataset or ""))
-    return find_table(Hdf5Node(item, f"{file}:{node.path}".rstrip(":")), dataset)
+def numpy_array(data: Data, name: str) -> Variable:
+    stored = behind_memmap(data) if isinstance(data, np.memmap) else None
+    masked = isinstance(data, np.ndarray) and hasattr(data, "mask")
+    values = stored or MemoryArray(data if masked else np.asarray(data), name)
+    return Variable(values, files=files_behind(data) if isinstance(data, np.ndarray) else ())
 
 
-def _zarr(item: Any, dataset: str | None) -> Variable:
-    store = item.store
-    top: Location = (
-        LocalLocation(os.path.abspath(store.root))
-        if is_a(store, "zarr.storage", "LocalStore")
-        else StoreLocation(store, "")
-    )
-    node = ZarrNode.at(top.child(item.path) if item.path else top)
-    if node is None:
-        raise top.child(item.path).absent()
-    is_array = node.shape is not None or is_sparse_group(node)
-    if item.path and is_array and (root := ZarrNode.at(top)):
-        # From the root, where the store's convention is told.
-        return find_table(root, f"{item.path}/{dataset or ''}")
-    return find_table(node, dataset)
+def scipy_matrix(data: Data, name: str) -> Variable:
+    return Variable(_sparse(data, name))
 
 
-def table_of(data: Any, dataset: str | None, name: str) -> Variable | None:
-    """The table in an object, or None if it is not one array or container."""
-    if is_a(data, "h5py", "Dataset", "Group"):
-        return _hdf5(data, dataset)
-    if is_a(data, "zarr", "Array", "Group"):
-        return _zarr(data, dataset)
-    if is_a(data, "anndata", "AnnData"):
-        return _anndata(data, dataset, name)
-    if is_a(data, "xarray", "Dataset"):
-        return _dataset(data, dataset, name)
-    table = _single_table(data, name)
-    if table and dataset is not None:
-        raise DatasetNotFoundError(
-            f"{name} is a single array, so dataset={dataset!r} names nothing"
-        )
-    return table
+def dask_array(data: Data, name: str) -> Variable:
+    return Variable(data, files=files_behind(data))
 
 
-def _single_table(data: Any, name: str) -> Variable | None:
-    values: StoredArray | None
-    if isinstance(data, np.ndarray):
-        values = behind_memmap(data) if isinstance(data, np.memmap) else None
-        values = values or MemoryArray(data if hasattr(data, "mask") else np.asarray(data), name)
-        return Variable(values, files=files_behind(data))
-    if hasattr(data, "tocsr"):
-        return Variable(_sparse(data, name))
-    if table := frame_table(data, name):
-        return table
-    if is_a(data, "xarray", "DataArray"):
-        return _data_array(data, name)
-    if is_a(data, "torch", "Tensor"):
-        return _tensor(data, name)
-    if is_a(data, "dask.array", "Array"):
-        return Variable(data, files=files_behind(data))
-    if is_a(data, "anndata.abc", "CSRDataset", "CSCDataset"):
-        return table_of(data.group, None, name)
-    if is_a(data, "netCDF4", "Variable"):
-        dims = data.dimensions
-        measured = quantity(data.name, getattr(data, "units", None), ())
-        return Variable(
-            _NetcdfVariable(data, name, float), dims, time_axes(dims, ()), quantity=measured
-        )
-    if is_a(data, "anndata", "Raw"):
-        raise UnsupportedDataError("give the AnnData itself, with dataset='raw/X'")
-    if is_a(data, "xarray", "DataTree"):
-        raise UnsupportedDataError("give one variable of the DataTree, such as tree['group/sst']")
-    if hasattr(data, "__array__"):
-        return Variable(MemoryArray(np.asarray(data), name))
-    return None
+def netcdf_variable(data: Data, name: str) -> Variable:
+    dims, measured = data.dimensions, quantity(data.name, getattr(data, "units", None), ())
+    values = _NetcdfVariable(data, name, float)
+    return Variable(values, dims, time_axes(dims, ()), quantity=measured)

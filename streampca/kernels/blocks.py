@@ -1,14 +1,13 @@
-"""A block of samples, and every operation on one, whether it is dense or CSR."""
+"""A block of samples, and the steps on its values, whether it is dense or CSR."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..errors import DataError
 from . import dense, sparse
-from .dense import Groups, Probes
 from .workspace import Workspace, quiet
 
 Array = np.ndarray
@@ -26,12 +25,16 @@ class Block:
     rows: range | Array  # each row's number within `origin`
     position: int = 0  # of the first row, among the samples in use
     offset: int = 0  # stored rows in the parts before `origin`
-    weights: Array | None = None
+    sides: Mapping[str, Array] = field(default_factory=dict)  # named side columns
     columns: Array | None = None  # each column's feature number, unless they are all there
     transposed: bool = False  # its rows are features
 
     def __len__(self) -> int:
         return int(self.data.shape[0])
+
+    @property
+    def weights(self) -> Array | None:
+        return self.sides.get("sample_weight")
 
     def with_data(self, data: Matrix) -> "Block":
         return self if data is self.data else replace(self, data=data)
@@ -60,7 +63,7 @@ class Block:
             data=self.data[rows],
             rows=numbers,
             position=self.position + skipped,
-            weights=None if self.weights is None else self.weights[rows],
+            sides={name: values[rows] for name, values in self.sides.items()},
         )
 
     def dense_pieces(self) -> Iterator["Block"]:
@@ -87,22 +90,26 @@ class Block:
         return np.isnan(self.data)
 
 
+# Closed, and not left to a traceback, since it may hold files open.
+Blocks: TypeAlias = Generator[Block, None, None]
+
+
 def is_dense(data: Matrix) -> bool:
     return isinstance(data, np.ndarray)
 
 
-def _route(space: Workspace) -> Any:
-    """The module that does this job's dense products."""
+def _plain(data: Array, space: Workspace) -> Array:
+    """As native floats where the compiled kernels are at hand, which convert faster than NumPy."""
     if not space.tiled:
-        return dense
+        return data
     from . import tiled
 
-    return tiled
+    return tiled.plain(data, space)
 
 
 def widened(data: Matrix, space: Workspace) -> Matrix:
     """Float16 as float32 where that is quick, since NumPy handles it one value at a time."""
-    return _route(space).plain(data, space) if space.tiled and data.dtype == np.float16 else data
+    return _plain(data, space) if data.dtype.char == "e" and is_dense(data) else data
 
 
 def to_dense(data: Matrix) -> Array:
@@ -156,7 +163,7 @@ def in_float64(data: Matrix, name: str, space: Workspace) -> Matrix:
     """Dense data as a copy in a buffer, to be changed in place. Sparse data is left as it is."""
     if not is_dense(data):
         return data
-    data = _route(space).plain(data, space) if space.tiled else data
+    data = _plain(data, space)
     out = dense.buffer_like(data, name, np.float64, space)
     np.copyto(out, data)
     return out
@@ -232,93 +239,3 @@ def extremes(data: Matrix) -> tuple[Array, Array, Array]:
     np.minimum.at(low, data.indices, data.data)
     np.maximum.at(high, data.indices, data.data)
     return low, high, stored - np.bincount(data.indices[data.data == 0], minlength=width)
-
-
-def add_squares(
-    out: Array, data: Matrix, weights: Array | None, shift: Array, space: Workspace
-) -> Groups:
-    """Add each feature's weighted sum of squares about the block's mean to `out`."""
-    if is_dense(data):
-        values, groups = dense.centre(data, weights, shift, space)
-        out += dense.squares(values)
-        return groups
-    centred = sparse.centre(data, weights, shift, space)
-    out += centred.squares
-    return centred.groups
-
-
-def add_scatter(
-    out: Array,
-    data: Matrix,
-    weights: Array | None,
-    shift: Array,
-    probes: Probes | None,
-    space: Workspace,
-) -> Groups:
-    """Add the scatter within groups of rows to the upper triangle of `out`."""
-    if is_dense(data):
-        return _route(space).add_scatter(out, data, weights, shift, probes, space)
-    rows, width = data.shape
-    if space.compiled and probes is None and sparse.scatter_cost(data) < rows * width**2:
-        centred = sparse.centre(data, weights, shift, space)
-        sparse.add_scatter(out, centred, space)
-        return centred.groups
-    pieces = [
-        _route(space).add_scatter(
-            out, data[at].toarray(), None if weights is None else weights[at], shift, probes, space
-        )
-        for at in dense.row_slices(rows, max(dense.SLAB_ROWS, DENSE_PIECE // width))
-    ]
-    return Groups(*map(np.concatenate, zip(*pieces, strict=True)))
-
-
-def add_finite_scatter(
-    out: Array, data: Matrix, shift: Array, probes: Probes | None, space: Workspace
-) -> Groups | None:
-    """`add_scatter` for leading rows that it finds finite, if it can tell that at no cost."""
-    if not (space.tiled and is_dense(data) and data.shape[1] > _route(space).NARROW_WIDTH // 2):
-        return None
-    groups = _route(space).add_scatter(out, data, None, shift, probes, space, until_gap=True)
-    return groups if len(groups.weights) else None
-
-
-def add_product(
-    out: Array,
-    sums: Array,
-    data: Matrix,
-    weights: Array | None,
-    shift: Array,
-    basis: Array,
-    space: Workspace,
-) -> Groups:
-    """For the centred block Z, add Z.T @ Z @ basis to `out` and Z's column squares to `sums`."""
-    if is_dense(data):
-        return _route(space).add_product(out, sums, data, weights, shift, basis, space)
-    centred = sparse.centre(data, weights, shift, space)
-    sums += centred.squares
-    sparse.add_product(out, centred, basis, space)
-    return centred.groups
-
-
-def project_dense(data: Array, shift: Array, mean: Array, basis: Array, space: Workspace) -> Array:
-    return _route(space).project(data, shift, mean, basis, space)
-
-
-def project(
-    data: Matrix, shift: Array, mean: Array, basis: Array, far: Array, space: Workspace
-) -> Array:
-    """(data - shift - mean) @ basis in float64. A compiled job's basis must be `dense.padded`.
-
-    `far` lists the features whose centre is too far from zero to subtract after the product.
-    """
-    if is_dense(data) and (space.tiled or len(far)):
-        return project_dense(data, shift, mean, basis, space)
-    implicit = shift + mean
-    if is_dense(data):
-        scores = (data if data.dtype == np.float64 else in_float64(data, "centred", space)) @ basis
-    else:
-        if len(far):
-            values = data[:, far].toarray() - shift[far] - mean[far]
-            data, implicit[far] = sparse.replace_columns(data, far, values), 0
-        scores = sparse.times(data, basis, space)
-    return dense.with_each_row(np.subtract, scores, implicit @ basis, scores)

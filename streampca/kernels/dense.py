@@ -1,4 +1,4 @@
-"""Products of dense blocks: through NumPy and BLAS. `tiled.py` has the same for large jobs.
+"""`BlockOps` for dense blocks through NumPy and BLAS, and the array helpers behind them.
 
 A block is centred in two steps, as (x - shift) - mean. `shift` is a row of the data, so the first
 step removes any offset exactly and leaves a constant feature at exactly zero.
@@ -63,8 +63,8 @@ def buffer_like(block: Array, name: str, dtype: Any, space: Workspace) -> Array:
 def _long_rows(block: Array) -> tuple[Array, Array]:
     """NumPy pays for each row, so short ones are joined into long ones. Also those left over."""
     rows, width = block.shape
-    count = LONG_ROW // width
-    if count < 4 or rows <= 8 * count or not block.flags.c_contiguous:
+    count = min(LONG_ROW // width, rows // 16)
+    if count < 4 or rows < 256 or not block.flags.c_contiguous:
         return block[:0], block
     joined = rows - rows % count
     return block[:joined].reshape(-1, count * width), block[joined:]
@@ -167,10 +167,7 @@ def add_scatter(
     probes: Probes | None,
     space: Workspace,
 ) -> Groups:
-    """Add the scatter within groups of rows to the upper triangle of `out`.
-
-    With `probes` the products are float32, and the probes record what they should have been.
-    """
+    """With `probes` the products are float32, and the probes record what they should have been."""
     values, groups = centre(block, weights, shift, space)
     with quiet():
         if probes is not None:
@@ -188,9 +185,24 @@ def padded(matrix: Array, dtype: Any, row_factors: Array | None = None) -> Array
     return out
 
 
-def project(block: Array, shift: Array, mean: Array, basis: Array, space: Workspace) -> Array:
-    """(block - shift - mean) @ basis in float64."""
-    return centred_on(block, shift, mean, space) @ basis
+def project(
+    block: Array, shift: Array, mean: Array, basis: Array, far: Array, space: Workspace
+) -> Array:
+    if len(far):
+        return centred_on(block, shift, mean, space) @ basis
+    if block.dtype != np.float64:
+        np.copyto(wide := buffer_like(block, "centred", np.float64, space), block)
+        block = wide
+    scores = block @ basis
+    return with_each_row(np.subtract, scores, (shift + mean) @ basis, scores)
+
+
+def add_squares(
+    out: Array, block: Array, weights: Array | None, shift: Array, space: Workspace
+) -> Groups:
+    values, groups = centre(block, weights, shift, space)
+    out += squares(values)
+    return groups
 
 
 def add_product(
@@ -202,10 +214,7 @@ def add_product(
     basis: Array,
     space: Workspace,
 ) -> Groups:
-    """For the centred block Z, add Z.T @ Z @ basis to `out` and Z's column squares to `sums`.
-
-    The products have the precision of the `padded` basis.
-    """
+    """The products have the precision of the `padded` basis."""
     values, groups = centre(block, weights, shift, space)
     sums += squares(values)
     with quiet():

@@ -1,4 +1,4 @@
-"""The products of `dense.py` for large jobs, through our own tiles instead of BLAS."""
+"""`BlockOps` for the dense blocks of large jobs, through our own tiles instead of BLAS."""
 
 from typing import Any
 
@@ -18,6 +18,7 @@ from .dense import (
     share_of,
     weights_or_ones,
 )
+from .dense import add_squares as add_squares
 from .processor import has_spare_adders
 from .vectors import DOUBLES, VECTOR_BYTES
 from .workspace import CACHE_LINE, Workspace, aligned, quiet
@@ -144,7 +145,9 @@ def _scores(
     return out
 
 
-def project(block: Array, shift: Array, mean: Array, basis: Array, space: Workspace) -> Array:
+def project(
+    block: Array, shift: Array, mean: Array, basis: Array, far: Array, space: Workspace
+) -> Array:
     return _scores(plain(block, space), np.ones(len(block)), shift, mean, basis, space)
 
 

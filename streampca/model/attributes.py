@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import NotFittedError, OptionError
 from ..kernels.dense import read_only
-from ..options import ModelOptions
+from ..options import OPTIONS, ModelOptions
 from . import streams
 from .fitting import Fitted
 from .results import Info, Model
@@ -33,8 +33,8 @@ def unshared(options: ModelOptions) -> ModelOptions:
         for name, value in vars(options).items()
         if not isinstance(value, str | int | float | None)
     }
-    duplicate = copy.copy(options)  # not made anew, which would check it again
-    vars(duplicate).update(changeable)
+    duplicate = object.__new__(type(options))  # not made anew, which would check it again
+    duplicate.__dict__.update(vars(options), **changeable)
     return duplicate
 
 
@@ -43,7 +43,7 @@ def _option(name: str) -> Any:
         raise OptionError(f"{name} is fixed once a model is made; make a new StreamingPCA")
 
     return property(
-        lambda self: _copied(getattr(self._options, name)), refuse, doc=f"The option `{name}`."
+        lambda self: _copied(getattr(self._options, name)), refuse, doc=OPTIONS[name].help
     )
 
 
@@ -67,27 +67,9 @@ class Attributes:
         """All the model's options."""
         return unshared(self._options)
 
-    n_components = _option("n_components")
-    solver = _option("solver")
-    center = _option("center")
-    scale = _option("scale")
-    whiten = _option("whiten")
-    clip = _option("clip")
-    ddof = _option("ddof")
-    features = _option("features")
-    feature_factor = _option("feature_factor")
-    preprocess = _option("preprocess")
-    missing = _option("missing")
-    sketch_size = _option("sketch_size")
-    tol = _option("tol")
-    max_passes = _option("max_passes")
-    random_state = _option("random_state")
-
     def changed_options(self) -> dict[str, Any]:
         """The options that differ from their defaults."""
-        options = self.options
-        given = ((field, getattr(options, field.name)) for field in fields(ModelOptions))
-        return {f.name: v for f, v in given if type(v) is not type(f.default) or v != f.default}
+        return self.options.given()
 
     @property
     def _seen(self) -> Fitted:
@@ -145,3 +127,7 @@ class Attributes:
         if self._seen.features.names is None:
             raise AttributeError("the data that this model was fitted on did not name its features")
         return self._seen.features.names.copy()
+
+
+for _each in fields(ModelOptions):
+    setattr(Attributes, _each.name, _option(_each.name))

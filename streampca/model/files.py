@@ -16,7 +16,7 @@ from ..errors import DataError, NotFoundError, OptionError, ReadError
 from ..formats.labels import Coordinate, Labels
 from ..kernels.dense import read_only
 from ..kernels.workspace import aligned
-from ..options import ModelOptions, PathLike
+from ..options import TYPES, ModelOptions, PathLike
 from ..solvers import format_1
 from ..solvers.schema import SCHEMA
 from ..sources.features import Features
@@ -38,9 +38,6 @@ VERSION = 2
 
 _PER_COMPONENT = ("explained_variance", "explained_variance_ratio", "singular_values", "whitening")
 _PER_FEATURE = ("mean", "var", "scale", "shift", "remainder", "multiplier")
-_FLAGS = ("center", "scale", "whiten")
-_SETTINGS = ("solver", "ddof", "missing", "max_passes")
-_OPTIONAL_SETTINGS = ("clip", "sketch_size", "tol")
 _INFO = (
     "solver", "precision", "passes", "variance_error_bound", "absent_chunks",
     "missing_samples", "missing_features", "dropped_samples", "dropped_features",
@@ -78,16 +75,18 @@ def _optional(group: Any, name: str, *shape: int | None) -> Array | None:
 
 
 def _write_options(group: Any, options: ModelOptions) -> None:
-    _put(group, _fields(options, *_FLAGS, *_SETTINGS, *_OPTIONAL_SETTINGS))
+    """Each under its keyword. Those that refer to features are kept with the features."""
     count, seed = options.n_components or "all", options.random_state
-    _put(group, {"random_state": seed if seed < 2**63 else str(seed)})
-    _put(group, {"n_components": count, "preprocess": json.dumps(options.preprocess)})
+    spelled = {"n_components": count, "preprocess": json.dumps(options.preprocess)}
+    spelled |= {"random_state": seed if seed < 2**63 else str(seed)}
+    _put(group, vars(options) | spelled | {"features": None, "feature_factor": None})
 
 
 def _read_options(group: Any, features: Features) -> ModelOptions:
-    given = [name for name in _OPTIONAL_SETTINGS if name in group.attrs]
-    settings = _scalars(group, "n_components", *_SETTINGS, *given)
-    settings |= {name: bool(group.attrs[name]) for name in _FLAGS}
+    settings = _scalars(group, *group.attrs)
+    settings |= {name: bool(value) for name, value in settings.items() if TYPES[name] is bool}
+    settings["random_state"] = int(settings["random_state"])
+    settings["preprocess"] = json.loads(settings["preprocess"])
     if settings["n_components"] == "all":
         settings["n_components"] = None
     # By name where possible, so that fitting afresh on columns in another order picks the same.
@@ -95,8 +94,6 @@ def _read_options(group: Any, features: Features) -> ModelOptions:
     named = chosen is not None and names is not None and len(set(names)) == len(names)
     return ModelOptions(
         **settings,
-        random_state=int(group.attrs["random_state"]),
-        preprocess=json.loads(group.attrs["preprocess"]),
         features=features.narrow(np.asarray(names)) if named else chosen,
         feature_factor=features.labelled_factor(),
     )

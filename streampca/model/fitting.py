@@ -28,7 +28,7 @@ def detached(features: Features) -> Features:
     """With coordinates that neither the caller's data nor a labelled result can change."""
     labels = features.labels
     coords = tuple(replace(each, values=read_only(each.values.copy())) for each in labels.coords)
-    return replace(features, labels=replace(labels, coords=coords))
+    return replace(features, labels=replace(labels, coords=coords)) if coords else features
 
 
 def fit_source(
@@ -38,10 +38,16 @@ def fit_source(
     solution: Solution
     solution, job = run_job(problem, run)
     absent = job.runner.tally.absent_chunks
+    passes = job.runner.passes(problem.source.stored_values)
     model = Model.of(
-        solution.spectrum, solution.scaling, problem.features, options, source.rounding
+        solution.spectrum,
+        solution.scaling,
+        problem.features,
+        options,
+        source.rounding,
+        passes,
+        absent,
     )
-    model = model.after_reading(job.runner.passes(problem.source.stored_values), absent)
     # Clipped or filled values depend on moments that more rows would change.
     final = job.scan.steps.bounds is not None or job.scan.steps.fill is not None
     fitted = Fitted(

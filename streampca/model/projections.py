@@ -1,18 +1,29 @@
 """A model's functions of rows: scores, distances from its subspace, and reconstructions."""
 
+from collections.abc import Callable
 from functools import cached_property
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ..errors import GapError, OptionError
 from ..kernels import blocks, dense
 from ..kernels.blocks import Block
+from ..kernels.ops import ops_for
 from ..kernels.workspace import Workspace, quiet
 from .results import Model
 
 Array = np.ndarray
+T = TypeVar("T")
 
 FAR_CENTRE = 100  # standard deviations; a nearer centre may be subtracted after the product
+
+
+def _kept_with_model(make: Callable[..., T]) -> Callable[..., T]:
+    """A model never changes, and setting a function up would outweigh applying it to a few rows."""
+    kept: WeakKeyDictionary[Model, T] = WeakKeyDictionary()
+    return lambda model, *rest: kept.get(model) or kept.setdefault(model, make(model, *rest))
 
 
 class _OnUsedFeatures:
@@ -62,23 +73,15 @@ class Projection(_OnUsedFeatures):
         self.basis, self.level = basis, level
         self.far = np.flatnonzero((shift + remainder) ** 2 > FAR_CENTRE**2 * var)
 
-    @classmethod
-    def of(cls, model: Model, missing: str) -> "Projection":
-        used, basis = model.used, model.components[:, model.used].T
-        # Most models need neither product, and each would outweigh projecting a few rows.
-        if (model.multiplier[used] != 1).any():
-            basis = basis * model.multiplier[used, None]
-        if (model.whitening != 1).any():
-            basis = basis * model.whitening
-        return cls(model.shift[used], model.remainder[used], model.var[used], basis, missing)
-
     @cached_property
     def _padded(self) -> Array:
         return dense.padded(self.basis, np.float64)
 
     def _values(self, block: Block, space: Workspace) -> Array:
         basis = self._padded if space.compiled else self.basis
-        out = blocks.project(block.data, self.shift, self.remainder, basis, self.far, space)
+        out = ops_for(block.data, space).project(
+            block.data, self.shift, self.remainder, basis, self.far, space
+        )
         return out[:, : self.width] if self.level is None else out[:, : self.width] + self.level
 
 
@@ -126,3 +129,13 @@ class Reconstruction:
         np.multiply(blocks.to_dense(block.data), self.spread, out=scores[:, :-1])
         out = space.buffer("reconstruction", (len(block), self.width))
         return np.matmul(scores, self.basis, out=out)
+
+
+@_kept_with_model
+def projection_of(model: Model, missing: str) -> Projection:
+    used = model.used
+    basis = model.components[:, used].T * model.multiplier[used, None] * model.whitening
+    return Projection(model.shift[used], model.remainder[used], model.var[used], basis, missing)
+
+
+reconstruction_of = _kept_with_model(Reconstruction)

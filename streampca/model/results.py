@@ -1,6 +1,7 @@
 """A fitted model: the choice of k, signs and whitening, the same for every solver."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -72,7 +73,7 @@ def rounding_variance(scaling: Scaling, epsilon: float) -> Array:
     return (epsilon**2 * size / 4 + arithmetic) * scaling.multiplier**2
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Model:
     """The results, in arrays over all d features.
 
@@ -105,6 +106,8 @@ class Model:
         features: Features,
         options: ModelOptions,
         epsilon: float,
+        passes: float,
+        absent_chunks: int,
     ) -> "Model":
         count, divisor = wanted(spectrum.values, options, scaling), scaling.divisor
         available = scaling.available
@@ -127,6 +130,8 @@ class Model:
         info = Info(
             spectrum.solver,
             spectrum.precision,
+            passes,
+            absent_chunks=absent_chunks,
             variance_error_bound=float(spectrum.bound / divisor),
             residuals=residuals,
             missing_samples=scaling.empty_rows,
@@ -156,15 +161,12 @@ class Model:
     @property
     def used(self) -> Array | slice:
         """What picks the used features, without a copy if that is all of them."""
-        return slice(None) if self.feature_mask.all() else self.feature_mask
+        return slice(None) if self.used_numbers is None else self.feature_mask
 
-    @property
+    @cached_property
     def used_numbers(self) -> Array | None:
         """The used features, or None if that is all of them."""
         return None if self.feature_mask.all() else np.flatnonzero(self.feature_mask)
-
-    def after_reading(self, passes: float, absent_chunks: int) -> "Model":
-        return replace(self, info=replace(self.info, passes=passes, absent_chunks=absent_chunks))
 
     def affine(self) -> tuple[Array, Array]:
         if self.bounds is not None:

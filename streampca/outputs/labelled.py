@@ -12,13 +12,14 @@ from ..errors import DataError, MissingExtraError
 from ..formats.foreign_labels import index_coordinates
 from ..formats.labels import Coordinate, Labels
 from ..model.results import Model
-from ..options import ModelOptions, PathLike, ReadOptions
+from ..options import ModelOptions, PathLike
 from ..sources.alignment import align, positions, rows_beside
 from ..sources.batches import Batches
+from ..sources.building import Request
 from ..sources.cursor import values_of
 from ..sources.features import Features
 from ..sources.lazy import LazySource, counted
-from ..sources.opening import Request, open_source
+from ..sources.opening import open_source
 from ..sources.selections import as_array
 from ..sources.source import Source
 
@@ -40,11 +41,13 @@ def component_labels(count: int) -> Labels:
 
 def component_columns(source: Source, count: int) -> np.ndarray | None:
     """Where each component is among the columns of some scores; None if they are in order."""
-    given, numbers = source.features.loaded(), np.arange(count)
-    if given.names is not None and all(re.fullmatch(r"PC\d+", name) for name in given.names):
-        numbers = np.array([f"PC{number + 1}" for number in numbers], object)
-    wanted = Labels((count,), (COMPONENT,), (Coordinate(COMPONENT, (COMPONENT,), numbers),))
-    places = align(given, wanted, source.name, "components") if given.coords else None
+    given, places = source.features.loaded(), None
+    if given.coords:
+        numbers = np.arange(count)
+        if given.names is not None and all(re.fullmatch(r"PC\d+", name) for name in given.names):
+            numbers = np.array([f"PC{number + 1}" for number in numbers], object)
+        wanted = Labels((count,), (COMPONENT,), (Coordinate(COMPONENT, (COMPONENT,), numbers),))
+        places = align(given, wanted, source.name, "components")
     if source.shape[1] != count:
         raise DataError(
             f"{source.name} has {source.shape[1]} columns, but the model has {count} components"
@@ -154,7 +157,7 @@ def anndata_without_values(path: PathLike) -> Any:
     import h5py
     import zarr
 
-    source = open_source(path, Request(ReadOptions()))
+    source = open_source(path, Request())
     with h5py.File(path) if h5py.is_hdf5(path) else nullcontext(None) as file:
         root = zarr.open_group(path, mode="r") if os.path.isdir(path) else file or {}
         frames = {
@@ -169,7 +172,7 @@ def anndata_without_values(path: PathLike) -> Any:
 
 
 def _scores_of_cells(scores: Any, adata: Any, count: int) -> np.ndarray:
-    source = counted(open_source(scores, Request(ReadOptions(), component_labels(count))))
+    source = counted(open_source(scores, Request(expected=component_labels(count))))
     cells = Labels((adata.n_obs,), ("obs",), tuple(index_coordinates(adata.obs_names, "obs")))
     try:
         rows = as_array(rows_beside(source.row_labels(), [cells], "the scores"))

@@ -18,7 +18,7 @@ from ..formats.labels import Labels
 from ..kernels.blocks import Block
 from ..kernels.dense import row_slices
 from ..kernels.workspace import Workspace
-from ..options import PassKeywords, PathLike, ReadOptions, RunOptions, split_call
+from ..options import PassKeywords, PathLike, RunOptions, split_call
 from ..passes.budgets import OVERHEAD, Demand, choose_budget
 from ..passes.machine import Machine, blas_threads, total_memory
 from ..passes.progress import Progress
@@ -27,30 +27,27 @@ from ..passes.tasks import Budget, Work, fold_span
 from ..sizes import ceil_div, format_size
 from ..solvers.job import BLAS_PRODUCT, SWEEP
 from ..sources.batches import Batches
+from ..sources.building import Request
 from ..sources.lazy import LazySource, counted
-from ..sources.opening import Request, is_plain, open_data, open_source
+from ..sources.opening import open_data, open_source
 from ..sources.scans import RowScan
 from ..sources.source import Source, Span
 from ..sources.steps import Steps
-from ..storage.atomic import check_target, local_path, writing
+from ..storage.atomic import check_target, local_path, replacing, writing
 from ..storage.remote import is_url
-from .writers import CHUNK_BYTES, BufferSink, MemorySink, Sink, Spool, check_suffix, file_sink
-
-SMALL_VALUES = 2**23
-PIECE_VALUES = 2**17
+from .writers import CHUNK_BYTES, BufferSink, MemorySink, Sink, Spool, Writer, writer_for
 
 
-@dataclass(frozen=True)
+@dataclass
 class RowFunction:
     """`function` gives `width` numbers for each row of a block, after `steps_for` its source.
 
-    The source is None for an array that `is_plain`. A `flat` result has no second axis.
-    `name` is the dataset's in an HDF5 output.
+    A `flat` result has no second axis. `name` is the dataset's in an HDF5 output.
     """
 
     function: Callable[[Block, Workspace], np.ndarray]
     width: int
-    steps_for: Callable[[Source | None], Steps]
+    steps_for: Callable[[Source], Steps]
     name: str
     basis_size: int
     flat: bool = False
@@ -157,7 +154,7 @@ class Output:
     """A file to stream results to, checked before any work is done."""
 
     path: Path
-    suffix: str
+    writer: Writer
     overwrite: bool
 
     @classmethod
@@ -165,7 +162,7 @@ class Output:
         if out is None:
             return None
         path = local_path(out, "out")
-        output = cls(path, check_suffix(path, out), overwrite)
+        output = cls(path, writer_for(out), overwrite)
         output.check(data.head if isinstance(data, Batches) else data)
         return output
 
@@ -174,15 +171,15 @@ class Output:
 
     @contextmanager
     def sink(self, rows: RowFunction, count: int, dtype: np.dtype) -> Iterator[Sink]:
-        with file_sink(self.path, self.suffix, rows.shape(count), dtype, rows.name) as sink:
-            yield sink
+        with replacing(self.path) as draft:
+            yield self.writer(draft, rows.shape(count), dtype, rows.name)
             check_target(self.path, self.overwrite)  # it may have appeared in the meantime
 
 
 def _weight_paths(weights: Any) -> Iterable[str]:
     """`fit_transform`'s weights are an input too."""
     if isinstance(weights, str | os.PathLike) and not is_url(os.fspath(weights)):
-        weights = open_source(weights, Request(ReadOptions(), column_allowed=True))
+        weights = open_source(weights, Request(column_allowed=True))
     return weights.paths() if isinstance(weights, Source) else files_behind(weights)
 
 
@@ -230,16 +227,6 @@ def map_rows(
     return output.path
 
 
-def _map_small(rows: RowFunction, data: np.ndarray) -> np.ndarray:
-    """Without opening or planning, which would be most of the cost."""
-    out, space = np.empty((len(data), rows.width), _float_for(data.dtype)), Workspace()
-    steps, longest = rows.steps_for(None), max(data.shape[1], rows.width)
-    for piece in row_slices(len(data), max(64, PIECE_VALUES // longest)):
-        block = Block(data[piece], rows.input_name, range(piece.start, piece.stop))
-        out[piece] = rows.function(steps(block, space), space)
-    return out.reshape(rows.shape(len(out)))
-
-
 def apply(
     rows: RowFunction,
     data: Any,
@@ -250,11 +237,6 @@ def apply(
     column_allowed: bool = False,
 ) -> Any:
     """`map_rows` with a user's arguments, for data that has the `expected` features."""
-    unadorned = out is None and options.keys() <= {"progress"}
-    silent = options.get("progress", False) is False
-    plain = unadorned and silent and is_plain(data, expected)
-    if plain and len(data) * max(data.shape[1], rows.width) <= SMALL_VALUES:
-        return _map_small(rows, data)
     reading, run = split_call(options, PassKeywords)
     opened = open_data(data, Request(reading, expected, column_allowed), rows.input_name)
     return map_rows(rows, opened, run, Output.of(out, overwrite, opened))

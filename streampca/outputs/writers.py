@@ -3,21 +3,19 @@
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from ..errors import OptionError, WriteError
-from ..storage.atomic import new_hdf5, replacing
+from ..options import PathLike
+from ..storage.atomic import new_hdf5
 
 Array = np.ndarray
 
 CHUNK_BYTES = 2**21
-SUFFIXES = (".zarr", ".h5", ".hdf5", ".npy")
 
 
 class Sink(ABC):
@@ -145,11 +143,9 @@ class ZarrSink(Sink):
             self._add(chunk, rows, held[rows])
 
 
-def check_suffix(target: Path, given: Any) -> str:
-    suffix = Path(given).suffix.lower()
-    if suffix not in SUFFIXES:
-        raise OptionError(f"out={target.name!r} must end in one of {', '.join(SUFFIXES)}")
-    return suffix
+class Writer(Protocol):
+    def __call__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype, name: str) -> Sink:
+        """Begin a file for an array called `name`, and return what takes its rows."""
 
 
 def _zarr(path: Path, shape: tuple[int, ...], dtype: np.dtype, name: str) -> Sink:
@@ -182,10 +178,10 @@ def _npy(path: Path, shape: tuple[int, ...], dtype: np.dtype, name: str) -> Sink
         return FlatSink(path, file.tell(), dtype)
 
 
-@contextmanager
-def file_sink(
-    target: Path, suffix: str, shape: tuple[int, ...], dtype: np.dtype, name: str
-) -> Iterator[Sink]:
-    """`name` is that of the dataset in an HDF5 file."""
-    with replacing(target) as draft:
-        yield {".zarr": _zarr, ".npy": _npy}.get(suffix, _hdf5)(draft, shape, dtype, name)
+WRITERS: dict[str, Writer] = {".zarr": _zarr, ".h5": _hdf5, ".hdf5": _hdf5, ".npy": _npy}
+
+
+def writer_for(path: PathLike) -> Writer:
+    if writer := WRITERS.get(Path(path).suffix.lower()):
+        return writer
+    raise OptionError(f"out={Path(path).name!r} must end in one of {', '.join(WRITERS)}")

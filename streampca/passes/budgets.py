@@ -31,7 +31,7 @@ LARGE_STATE = 16 * MB
 MERGE_SECONDS = 2e-8  # of work for each byte of state, below which another lane does not pay
 
 
-@dataclass(frozen=True)
+@dataclass
 class Demand:
     """What a fold needs besides its reading."""
 
@@ -126,7 +126,7 @@ class _Sizing:
                 native = source.dtype in (np.float32, np.float64)
                 per_value = gaps + (0 if native else 2 * exact_float(source.dtype).itemsize)
             per_value += source.dtype.itemsize * (source.chosen is not None)
-            per_value += 16 * (self.scan.targets is not None)
+            per_value += 16 * ("y" in self.scan.sides)
         per_value += self.scan.steps.bytes_per_value
         return rows * (self.row_values * per_value + demand.per_row + 48)
 
@@ -171,9 +171,25 @@ class _Sizing:
             most //= 2
 
 
+def _one_block(scan: RowScan, demand: Demand, machine: Machine) -> Budget | None:
+    """A little data in memory leaves nothing to choose, and choosing would be most of its cost."""
+    source = scan.source
+    small = source.stored_values <= BLOCK_BYTES // 8 and demand.seconds < PARALLEL_WORK
+    if not (source.in_memory and small) or source.sparse:
+        return None
+    rows = max(1, source.stored_rows)
+    memory = OVERHEAD + LANE_OVERHEAD + demand.shared + demand.state + demand.scratch
+    memory += int(source.stored_values * (demand.per_value + scan.steps.bytes_per_value + 32))
+    memory += rows * (demand.per_row + 48 + sum(32 * side.shape[1] for side in scan.sides.values()))
+    budget = Budget(1, 1, 1, Limits(rows, rows), False, memory, demand.state)
+    return budget if demand.peak(budget) <= machine.memory else None
+
+
 def choose_budget(scan: RowScan, demand: Demand, machine: Machine, what: str) -> Budget:
     """The fastest way to make a pass that fits. Splitting bands is the last resort, since it
     decodes each chunk more than once."""
+    if direct := _one_block(scan, demand, machine):
+        return direct
     sizing = _Sizing(scan, demand, machine)
     ceiling = sizing.ceiling
     if OVERHEAD + demand.solve > machine.memory:

@@ -60,6 +60,10 @@ def build_graph(
 
 
 def run_on_threads(work: Work, spans: Sequence[Span], advance: Callable[[int], None]) -> Result:
+    if len(spans) == 1 and not work.scan.inputs(spans[0]):  # one task needs no scheduler
+        work.on_block = advance
+        with blas_threads(work.budget.threads) if work.budget.large else nullcontext():
+            return tasks.fold_span(work, spans[0])
     stopped = threading.Event()
 
     def on_block(rows: int) -> None:
@@ -68,9 +72,6 @@ def run_on_threads(work: Work, spans: Sequence[Span], advance: Callable[[int], N
         advance(rows)
 
     work = replace(work, on_block=on_block)
-    if len(spans) == 1 and not work.scan.inputs(spans[0]):  # one task needs no scheduler
-        with blas_threads(work.budget.threads) if work.budget.large else nullcontext():
-            return tasks.fold_span(work, spans[0])
     from dask.threaded import get
 
     graph, root, _ = build_graph(work, spans, on_workers=False)

@@ -57,7 +57,7 @@ def usable_cores() -> int:
     return max(1, round(min([cores, *(quota / period for quota, period in quotas)])))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Machine:
     """`memory` and `cores` are this process's; the rest is the cluster's, if there is one."""
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -57,11 +57,12 @@ def _extent(scan: Scan) -> Span:
 def cut(scan: Scan, span: Span, count: int) -> list[Span]:
     """At most `count` near-equal spans that begin where chunks do."""
     start, stop = span
-    count = min(count, stop - start)
+    if (count := min(count, stop - start)) <= 1:
+        return [span]
     marks = [start + (stop - start) * at // count for at in range(1, count)]
     if not _gathers(scan):
         marks = [max(start, scan.walked.floor(mark)) for mark in marks]
-    return list(itertools.pairwise(sorted({start, *marks, stop}))) or [span]
+    return list(itertools.pairwise(sorted({start, *marks, stop})))
 
 
 def _checkpoint_rounds(work: Work) -> int:
@@ -100,8 +101,8 @@ class Runner:
         scan, source = work.scan, work.scan.sources[0]
         if not self.single_pass:
             compare_passes(source)
-        history = _histories.get(source)
-        work = replace(work, compared=bool(history))
+        history = None if source.in_memory else _histories.get(source)
+        work.compared = bool(history)
         rows = scan.rows.source.shape[0] / scan.width if isinstance(scan, FeatureScan) else 1
 
         def advance(count: int) -> None:
@@ -119,7 +120,7 @@ class Runner:
     def rounds(self, work: Work, start: int, count: int) -> Iterator[tuple[Result, int]]:
         """A pass from the unit `start` as `count` graphs: each result, and the unit reached."""
         spans = ceil_div(work.budget.spans, count)
-        if work.scan.walked.parts:
+        if spans > MOST_SPANS and work.scan.walked.parts:
             spans = min(spans, max(MOST_SPANS, self.machine.total_threads))
         for stretch in cut(work.scan, (start, _extent(work.scan)[1]), count):
             result = self._run(work, cut(work.scan, stretch, max(spans, work.budget.lanes)))

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import NotFoundError, ReadError, WriteError
 from ..kernels import blocks
-from ..kernels.blocks import Block
+from ..kernels.blocks import Block, Blocks
 from ..kernels.workspace import Workspace
 from ..sources.scans import FeatureScan, RowScan
 from ..sources.source import Span
@@ -27,7 +27,7 @@ class Fold(Protocol):
     def merge(self, other: Self) -> None: ...
 
 
-@dataclass(frozen=True)
+@dataclass
 class Budget:
     """`lanes` tasks run at once, with `threads` threads each, over `spans` spans in all."""
 
@@ -70,7 +70,7 @@ class Cache:
     room: int
     kept: dict[Span, tuple[list[Block], int]] = field(default_factory=dict)
 
-    def through(self, span: Span, read: Callable[[Span], Iterator[Block]]) -> Iterator[Block]:
+    def through(self, span: Span, read: Callable[[Span], Blocks]) -> Blocks:
         if span in self.kept:
             held, resume = self.kept[span]
             yield from held
@@ -103,12 +103,10 @@ def fold_span(work: Work, span: Span, *inputs: Any) -> Result:
     result = Result(work.make(), ReadCounts(checksums=Checksums() if work.compared else None))
     space = Workspace(work.budget.threads, work.budget.compiled)
 
-    def read(span: Span) -> Iterator[Block]:
+    def read(span: Span) -> Blocks:
         return work.scan.blocks(span, work.budget.limits, space, result.tally, inputs)
 
-    stream: Any = work.cache.through(span, read) if work.cache else read(span)
-    # Closed now, and not when a traceback lets go of it, since it holds files open.
-    with closing(stream):
+    with closing(work.cache.through(span, read) if work.cache else read(span)) as stream:
         for block in stream:
             result.fold.update(block, space)
             result.rows += len(block)

@@ -16,14 +16,15 @@ from ..formats.foreign_labels import labelled
 from ..formats.labels import Labels
 from ..kernels import blocks
 from ..kernels.dense import row_slices
-from ..options import ReadOptions, RunOptions
+from ..options import RunOptions
 from ..outputs.display import printable
 from ..outputs.labelled import COMPONENT
 from ..outputs.mapping import RowFunction, map_rows
 from ..sizes import ceil_div
 from ..sources.alignment import align
+from ..sources.building import Request
 from ..sources.lazy import counted
-from ..sources.opening import Request, open_source
+from ..sources.opening import open_source
 from ..sources.source import Source
 from ..sources.steps import Steps
 from .placement import Placement, place
@@ -162,7 +163,7 @@ def open_scores(values: Any) -> Source:
     """Labelled scores have a sample at each point of all axes but that of the components."""
     renamed = "pc" in getattr(values, "dims", ())  # where the samples have a `component`
     by_name_alone = Labels((0,), ("pc" if renamed else COMPONENT,))
-    return counted(open_source(values, Request(ReadOptions(), by_name_alone), "the scores"))
+    return counted(open_source(values, Request(expected=by_name_alone), "the scores"))
 
 
 def _components_in(source: Source, pca: StreamingPCA | None) -> list[int]:

@@ -30,6 +30,8 @@ REFINED_RESOLUTION = 1e-26
 REFINED_WIDTH = 4096
 SINGLE_THREAD_WIDTH = 800
 
+truncates = False
+
 
 def scratch_bytes(width: int, threads: int = 1) -> int:
     """Collected rows, packed slabs, groups' means, and a product's strip."""
@@ -45,11 +47,13 @@ def estimate(problem: Problem) -> Estimate:
     rows, width, count, source = problem.rows, problem.width, problem.count, problem.source
     work = min(rows * width**2, sparse.PAIR_COST * problem.values**2 / rows / 2)
     planned = width if problem.options.share and width <= REFINED_WIDTH else count
+    stream_bytes = 2 * 8 * width**2 * problem.streamed  # the state, and its draft
     demand = Demand(
         seconds=work * costs.BLAS_PRODUCT + problem.sweep_seconds,
         state=8 * width**2,
         scratch=scratch_bytes(width) + 4 * DENSE_PIECE * source.sparse,
-        solve=solve_bytes(width, planned, problem.model_bytes),
+        shared=stream_bytes,
+        solve=solve_bytes(width, planned, problem.model_bytes) + stream_bytes,
         rows=1024 if width > 1024 else 256,
         tiled=True,
     )
@@ -60,6 +64,10 @@ def estimate(problem: Problem) -> Estimate:
     seconds = passes * source.seconds_per_pass + work * rate + 20 * costs.SWEEP * width**2
     seconds += eigen_seconds(width, count, problem.machine.cores)
     return Estimate("covariance", budget, passes, seconds, demand.peak(budget))
+
+
+def new_summary(problem: Problem) -> Covariance:
+    return Covariance()
 
 
 def scaled_scatter(summary: Covariance, scaling: Scaling, active: Array) -> Array:

@@ -29,6 +29,8 @@ from .spectrum import Spectrum
 
 Array = np.ndarray
 
+truncates = False
+
 
 def solve(job: Job) -> Solution:
     try:

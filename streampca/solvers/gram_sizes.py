@@ -59,7 +59,7 @@ def estimate(problem: Problem) -> Estimate:
     seconds = 2 * times * source.seconds_per_pass + work * costs.FLOAT32_PRODUCT
     seconds += eigen_seconds(rows, count, machine.cores) + 7 * costs.SWEEP * rows * width
     seconds += width * count * (2 * rows + 12 * count) * costs.BLAS_PRODUCT  # the loadings
-    return Estimate("gram", budget, 2 * times, seconds, demand.peak(budget), sizes)
+    return Estimate("gram", budget, 2 * times, seconds, demand.peak(budget), sizes, 2)
 
 
 def _gathering(

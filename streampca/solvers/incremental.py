@@ -8,12 +8,15 @@ from ..errors import OptionError
 from ..kernels.eigen import singular_rows
 from ..options import AUTO_COMPONENTS, ModelOptions
 from ..passes.budgets import Demand, decodings
+from ..sizes import format_size
 from ..summaries.low_rank import LowRank, stack_rows
 from . import job as costs
 from .covariance import REFINED_RESOLUTION
 from .job import GUESSED_COMPONENTS, Estimate, Job, Problem, Solution
 from .scaling import Scaling
 from .spectrum import ONE_PASS_RESOLUTION, Spectrum, wanted
+
+truncates = True
 
 
 def sketch_size(options: ModelOptions, width: int) -> int:
@@ -31,14 +34,37 @@ def state_bytes(size: int, width: int) -> int:
 
 def estimate(problem: Problem) -> Estimate:
     width, size = problem.width, sketch_size(problem.options, problem.width)
+    surveys = _needs_survey(problem.options, size, width)
+    if surveys and problem.streamed:
+        raise OptionError(
+            f"scale=True cannot be right on a stream that is truncated to sketch_size={size} of "
+            f"{width} features: the scale is known only at the end, and a truncated SVD cannot be "
+            "rescaled. Fit a file, or pass feature_factor=1/std from streampca.stats, or allow "
+            f"the covariance solver {format_size(48 * width**2)} of memory"
+        )
     held, kept = stack_rows(size, width), 8 * min(size, width) * width
     seconds = problem.rows * width * (2 * min(held, width) * costs.BLAS_PRODUCT + 4 * costs.SWEEP)
     solve = max(7 * kept, kept + problem.model_bytes)
-    demand = Demand(seconds, kept, state_bytes(size, width), 0, solve=solve, rows=64)
+    stack = state_bytes(size, width)
+    stream_bytes = 3 * stack // 2 * problem.streamed  # the state, and its draft
+    demand = Demand(
+        seconds, kept, stack, 0, shared=stream_bytes, solve=solve + stream_bytes, rows=64
+    )
     budget = problem.budget(demand, "incremental")
-    passes = decodings(problem.scan, budget) * (1 + _needs_survey(problem.options, size, width))
+    passes = decodings(problem.scan, budget) * (1 + surveys)
     seconds += passes * problem.source.seconds_per_pass
-    return Estimate("incremental", budget, passes, seconds, demand.peak(budget), (size,))
+    return Estimate(
+        "incremental", budget, passes, seconds, demand.peak(budget), (size,), 1 + surveys
+    )
+
+
+def new_summary(problem: Problem) -> LowRank:
+    size, count = sketch_size(problem.options, problem.width), problem.count
+    if problem.options.n_components == "auto" and count > size:
+        raise OptionError(
+            f'n_components="auto" is {count}, more than sketch_size={size}; give a count'
+        )
+    return LowRank(size=size, multiplier=problem.factor)
 
 
 def _needs_survey(options: ModelOptions, size: int, width: int) -> bool:

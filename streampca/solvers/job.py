@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -47,7 +47,7 @@ def eigen_bytes(size: int, count: int) -> int:
     return int(8 * size**2 * (5.3 if uses_full_decomposition(size, count) else 1.1))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Problem:
     """A fit before any pass. `count` is the number of components to plan for."""
 
@@ -56,6 +56,7 @@ class Problem:
     options: ModelOptions
     machine: Machine
     float32_allowed: bool = True
+    streamed: bool = False  # whether the data is one batch of a stream, which is read once
 
     @property
     def source(self) -> Source:
@@ -73,11 +74,12 @@ class Problem:
 
     @property
     def width(self) -> int:
-        return self.features.width + (self.scan.targets.shape[1] if self.scan.targets else 0)
+        targets = self.scan.sides.get("y")
+        return self.features.width + (targets.shape[1] if targets else 0)
 
     @property
     def count(self) -> int:
-        most = min(self.rows, self.width)
+        most = self.width if self.streamed else min(self.rows, self.width)
         return min(most, GUESSED_COMPONENTS if self.options.share else self.options.count(most))
 
     @property
@@ -124,6 +126,7 @@ class Estimate(NamedTuple):
     seconds: float
     memory: int
     sizes: tuple[int, ...] = ()
+    steps: float = 1  # passes, each counted once however often it decodes a chunk
 
 
 class Solution(NamedTuple):
@@ -199,3 +202,23 @@ class Job:
         fill = np.where(np.greater(moments.weight, 0), moments.mean, np.nan)
         self.scan = replace(scan, steps=replace(scan.steps, fill=fill))
         self.unclipped, self._seen, self._stage = None, None, "filled "
+
+
+class Solver(Protocol):
+    """A way from passes to eigenpairs. One that `truncates` is chosen unasked only for a stream."""
+
+    truncates: bool
+
+    def estimate(self, problem: Problem) -> Estimate:
+        """Raises `MemoryLimitError` or `OptionError` if it cannot do the job."""
+
+    def solve(self, job: Job) -> Solution: ...
+
+
+@runtime_checkable
+class StreamSolver(Solver, Protocol):
+    """A solver that needs one pass, and whose summary takes more rows at any time."""
+
+    def new_summary(self, problem: Problem) -> Variances: ...
+
+    def spectrum(self, summary: Any, scaling: Scaling, options: ModelOptions) -> Spectrum: ...

@@ -25,6 +25,8 @@ SAMPLE_STEPS = 2
 RANDOM_ROWS = 2  # of the first block, which no sample has shaped
 VALUE_FLOOR = 1e-9  # of λ₁: smaller variances are held to an absolute accuracy
 
+truncates = False
+
 
 @dataclass(eq=False)
 class State:

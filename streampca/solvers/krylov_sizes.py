@@ -61,7 +61,13 @@ def _estimate(problem: Problem, block: int, capacity: int) -> Estimate:
     passes = (EXPECTED_STEPS + needs_survey(problem)) * decodes
     seconds = _seconds(problem, block, capacity, budget)
     return Estimate(
-        "krylov", budget, passes, seconds, memory + budget.cache_bytes, (block, capacity)
+        "krylov",
+        budget,
+        passes,
+        seconds,
+        memory + budget.cache_bytes,
+        (block, capacity),
+        passes / decodes,
     )
 
 

@@ -4,14 +4,18 @@ from dataclasses import dataclass
 from html import escape
 
 from ..errors import MemoryLimitError, OptionError
-from ..options import ModelOptions
 from ..passes.budgets import OVERHEAD, too_little_memory
 from ..passes.machine import Machine
 from ..sizes import format_size
 from . import covariance, gram, incremental, krylov
-from .job import VECTOR_BYTES, Estimate, Problem
+from .job import VECTOR_BYTES, Estimate, Problem, Solver, StreamSolver
 
-SOLVERS = {"covariance": covariance, "incremental": incremental, "krylov": krylov, "gram": gram}
+SOLVERS: dict[str, Solver] = {
+    "covariance": covariance,
+    "incremental": incremental,
+    "gram": gram,
+    "krylov": krylov,
+}
 CONTINUABLE_WIDTH = 4096  # up to here, "auto" gives a model that can be continued and merged
 
 
@@ -70,23 +74,53 @@ def check_width(width: int, machine: Machine) -> None:
         raise too_little_memory(f"a model of {width:,} features", needed, machine.memory)
 
 
+def check_solver(name: object) -> None:
+    if not isinstance(name, str) or name not in ("auto", *SOLVERS):
+        raise OptionError(f"solver={name!r} is not valid; give one of {('auto', *SOLVERS)}")
+
+
+def _candidates(problem: Problem, asked: str) -> list[str]:
+    """Data that can be read again never gets a truncating solver unasked."""
+    check_solver(asked)
+    names = list(SOLVERS) if asked == "auto" else [asked]
+    if not problem.streamed:
+        return [name for name in names if name == asked or not SOLVERS[name].truncates]
+    names = [name for name in names if isinstance(SOLVERS[name], StreamSolver)]
+    if problem.options.clip or not names:
+        option = "clip" if problem.options.clip else f"solver={asked!r}"
+        raise OptionError(
+            f"{option} reads the data more than once, which a stream does not allow; use fit on a "
+            "file or array"
+        )
+    return names
+
+
+def _is_worth_a_covariance(problem: Problem) -> bool:
+    """Whatever it costs, since it can be continued and loses nothing."""
+    width = problem.width
+    large_sketch = problem.streamed and 3 * incremental.sketch_size(problem.options, width) > width
+    return width <= CONTINUABLE_WIDTH or large_sketch
+
+
 def choose(problem: Problem, forced: str | None = None) -> tuple[Estimate, str]:
-    """The solver for data that can be read again, and why. Never a truncating one, unasked."""
-    solver = forced or problem.options.solver
-    if solver != "auto":
-        return SOLVERS[solver].estimate(problem), "it was asked for"
+    """The solver for a file or a stream, and why."""
+    asked = forced or problem.options.solver
     estimates: dict[str, Estimate] = {}
     refusals: dict[str, MemoryLimitError] = {}
-    for name in ("covariance", "gram", "krylov"):
+    for name in _candidates(problem, asked):
         try:
             estimates[name] = SOLVERS[name].estimate(problem)
         except MemoryLimitError as error:
             refusals[name] = error
-        except OptionError:
             continue
-        if "covariance" in estimates and problem.width <= CONTINUABLE_WIDTH:
-            reason = f"with at most {CONTINUABLE_WIDTH} features it is exact and can be continued"
-            return estimates["covariance"], reason
+        except OptionError:
+            if asked == name or (problem.streamed and not estimates):
+                raise
+            continue
+        if asked == name:
+            return estimates[name], "it was asked for"
+        if name == "covariance" and _is_worth_a_covariance(problem):
+            return estimates[name], "it is exact and can be continued"
     if not estimates:
         raise min(refusals.values(), key=lambda error: error.needed)
     best = min(estimates.values(), key=lambda estimate: estimate.seconds)
@@ -99,54 +133,18 @@ def choose(problem: Problem, forced: str | None = None) -> tuple[Estimate, str]:
     return best, " and ".join(others)
 
 
-def choose_for_stream(options: ModelOptions, width: int, machine: Machine) -> tuple[str, str, int]:
-    """The solver for data that is read once, the reason, and the memory that it takes."""
-    if options.solver in ("krylov", "gram") or options.clip:
-        option = "clip" if options.clip else f"solver={options.solver!r}"
-        raise OptionError(
-            f"{option} reads the data more than once, which a stream does not allow; use fit on a "
-            "file or array"
-        )
-    size = incremental.sketch_size(options, width)
-    count = width if options.share else options.count(width)
-    model = VECTOR_BYTES * width + 24 * width * min(count, size)
-    # Each state has a draft beside it, which takes the next batch.
-    exact = OVERHEAD + 2 * 8 * width**2 + covariance.scratch_bytes(width, machine.cores)
-    exact += covariance.solve_bytes(width, count, model)
-    sketched = OVERHEAD + 5 * incremental.state_bytes(size, width) // 2 + model
-    preferred = width <= CONTINUABLE_WIDTH or options.scale or 3 * size > width
-    solver: str
-    if options.solver != "auto":
-        solver, reason = options.solver, "it was asked for"
-    elif (preferred and exact <= machine.memory) or exact < sketched:
-        solver, reason = "covariance", "it is exact and can be continued"
-    else:
-        solver = "incremental"
-        reason = f"the data is read once, and a covariance would take {format_size(exact)}"
-    if solver == "incremental" and options.scale and size < width:
-        raise OptionError(
-            f"scale=True cannot be right on a stream that is truncated to sketch_size={size} of "
-            f"{width} features: the scale is known only at the end, and a truncated SVD cannot be "
-            "rescaled. Fit a file, or pass feature_factor=1/std from streampca.stats, or allow "
-            f"the covariance its {format_size(exact)}"
-        )
-    needed = exact if solver == "covariance" else sketched
-    if needed > machine.memory:
-        what = f"the {solver} solver, for a stream of {width:,} features,"
-        raise too_little_memory(what, needed, machine.memory)
-    return solver, reason, needed
-
-
-def describe(problem: Problem, estimate: Estimate, reason: str) -> Plan:
+def plan_of(problem: Problem) -> Plan:
+    estimate, reason = choose(problem)
     machine, budget, options = problem.machine, estimate.budget, problem.options
     threads = min(machine.cores, budget.lanes * budget.threads)
     workers = f"{threads} local thread{'s' * (threads > 1)}"
     if machine.client:
         workers = f"{machine.total_threads} threads of a Dask cluster"
-    memory, fills = estimate.memory, options.missing == "mean"
+    memory, fills = estimate.memory, options.missing == "mean" and not problem.streamed
     if options.clip or fills or (options.scale and estimate.solver != "covariance"):
         memory = max(memory, problem.survey_budget(48 if fills else 8).memory)
-    refinement = covariance.refinement_bytes(problem) if estimate.solver == "covariance" else 0
+    refines = estimate.solver == "covariance" and not problem.streamed
+    refinement = covariance.refinement_bytes(problem) if refines else 0
     # Few fits need it, so it counts only where it leaves the bound close to the usual truth.
     if refinement <= min(1.25 * memory, machine.memory):
         memory, refinement = max(memory, refinement), 0

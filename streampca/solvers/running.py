@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import GapError
-from ..options import ModelOptions, ReadOptions, RunOptions
+from ..options import Data, ModelOptions, ReadOptions, RunOptions
 from ..passes.checkpoint import Checkpoint
 from ..passes.identity import described, digest
 from ..passes.machine import Machine, blas_threads, usable_cores
@@ -22,7 +22,7 @@ from ..sources.steps import Steps
 from ..storage.atomic import check_target, local_path
 from . import format_1
 from .job import Job, Problem
-from .planning import SOLVERS, Plan, check_width, choose, describe
+from .planning import SOLVERS, check_width, choose
 from .scaling import check_size
 from .schema import SCHEMA
 
@@ -32,19 +32,21 @@ def define_problem(
     options: ModelOptions,
     reading: ReadOptions,
     run: RunOptions,
-    targets: Any = None,
+    streamed: bool = False,
+    **sides: Data,
 ) -> Problem:
     """Resolve the options against the data, and refuse what is already known to be impossible."""
-    machine = Machine.of(run, source.portable)
+    machine = Machine.of(run, source.portable and not streamed)
     check_width(source.shape[1], machine)
     features = Features.of(source, options.features, options.feature_factor)
     steps = Steps(options.preprocess, features.chosen, logged=source.logged)
     source = counted(source) if options.solver == "gram" else source
-    scan = row_scan(source, steps, reading, run.sample_weight, targets, options.missing)
-    rows = scan.source.shape[0]
-    known = np.inf if rows is None or scan.weights else rows - options.ddof
-    check_size(options, features.width if rows is None else rows, known, features.width)
-    return Problem(scan, features, options, machine, run.precision == "auto")
+    weights = None if streamed else run.sample_weight
+    scan = row_scan(source, steps, reading, options.missing, sample_weight=weights, **sides)
+    rows = None if streamed else scan.source.shape[0]
+    divisor = np.inf if rows is None or weights is not None else rows - options.ddof
+    check_size(options, features.width if rows is None else rows, divisor, features.width)
+    return Problem(scan, features, options, machine, run.precision == "auto", streamed)
 
 
 def _checkpoint(problem: Problem, run: RunOptions) -> Checkpoint | None:
@@ -84,10 +86,6 @@ def _checkpoint(problem: Problem, run: RunOptions) -> Checkpoint | None:
     )
 
 
-def plan_of(problem: Problem) -> Plan:
-    return describe(problem, *choose(problem))
-
-
 def solve_with_gaps(job: Job, solve: Callable[[Job], Any]) -> Any:
     """Filling gaps takes a pass for the means, which is made only once a gap is met."""
 
@@ -117,8 +115,7 @@ def run_job(
     begun_with = checkpoint.read("solver") if checkpoint else None
     estimate, _ = choose(problem, solver or begun_with)
     options = problem.options
-    surveys = options.clip or (options.scale and estimate.solver == "incremental")
-    passes = {"krylov": estimate.passes, "gram": 2}.get(estimate.solver, 1) + bool(surveys)
+    passes = estimate.steps + bool(options.clip)
     single_pass = passes == 1 and options.missing != "mean"
     with (
         Progress(run.progress, None if rows is None else rows * passes) as progress,

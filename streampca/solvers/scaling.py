@@ -49,7 +49,7 @@ def check_size(options: ModelOptions, rows: int, divisor: float, width: int) -> 
         )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Scaling:
     """The scaled space is (x - shift - remainder) * multiplier, over the chosen features.
 

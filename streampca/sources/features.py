@@ -115,7 +115,14 @@ class Features:
 
     def columns_in(self, source: Source, needed: Array | None) -> Array | None:
         """Where the `needed` features (None for all) are in other data, by label if possible."""
-        own, theirs = self.labels, source.features.loaded()
+        own, theirs = self.labels, source.features
+        if (
+            own.shape == theirs.shape
+            and len(own.shape) == 1
+            and not (theirs.coords or theirs.quantity)
+        ):
+            return needed
+        theirs = theirs.loaded()
         if difference := own.other_quantity(theirs):
             raise DataError(
                 f"the model and {source.name} differ in {difference}. "
@@ -139,14 +146,10 @@ class Features:
             )
         return needed
 
-    def steps(
-        self, source: Source | None, preprocess: tuple[Step, ...], needed: Array | None
-    ) -> Steps:
-        """What turns other data, or a plain array, into the preprocessed `needed` features."""
-        if source is None:
-            return Steps(preprocess, needed)
+    def steps(self, source: Source, preprocess: tuple[Step, ...], needed: Array | None) -> Steps:
+        """What turns other data into the preprocessed `needed` features."""
         steps = Steps(preprocess, self.columns_in(source, needed), logged=source.logged)
-        if not steps.needs_whole_rows:
+        if not (preprocess and steps.needs_whole_rows):
             return steps
         try:
             places = self.columns_in(source, None)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import DataError, NotFoundError
 from ..formats.encoding import Encoding
-from ..kernels.blocks import Block, Matrix, as_matrix
+from ..kernels.blocks import Blocks, Matrix, as_matrix
 from ..kernels.dense import row_slices
 from ..kernels.workspace import Workspace
 from ..storage.arrays import ReadCounts
@@ -22,7 +22,7 @@ from ..storage.parts import Limits
 from .source import Source, Span
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class LazySource(Source):
     """`array` has its `sample_ndim` sample axes first. A unit is a row of its chunks."""
 
@@ -40,17 +40,14 @@ class LazySource(Source):
             raise DataError("the Dask array has an unknown width; call its compute_chunk_sizes()")
         inner = math.prod(self.array.shape[1 : self.sample_ndim])
         starts = inner * np.cumsum([0, *self.array.chunks[0]])
-        object.__setattr__(self, "starts", None if np.isnan(starts[-1]) else starts.astype(int))
-        object.__setattr__(self, "units", len(starts) - 1)
-        object.__setattr__(self, "meta", self.array._meta)
-        object.__setattr__(self, "stores", list(filter(os.path.isdir, self.files)))
+        self.starts = None if np.isnan(starts[-1]) else starts.astype(int)
+        self.units, self.meta = len(starts) - 1, self.array._meta
+        self.stores = list(filter(os.path.isdir, self.files))
 
     def __getstate__(self) -> dict[str, Any]:
         """Tasks get their chunks as arguments, and must not carry the whole graph as well."""
-        return {each.name: getattr(self, each.name) for each in fields(self)} | {
-            "array": None,
-            "sample_labels": (),
-        }
+        own = {each.name: getattr(self, each.name) for each in fields(self)}
+        return own | {"array": None, "sample_labels": ()}
 
     @property
     def name(self) -> str:
@@ -183,7 +180,7 @@ class LazySource(Source):
         space: Workspace,
         tally: ReadCounts,
         inputs: Sequence[Any] = (),
-    ) -> Iterator[Block]:
+    ) -> Blocks:
         for store in self.stores:
             if not os.path.isdir(store):  # zarr-python then makes up chunks of the fill value
                 raise NotFoundError(f"{self.name} reads {store}, which cannot be seen from here")

@@ -5,133 +5,35 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..errors import DataError, OptionError, UnsupportedDataError
-from ..formats.encoding import Encoding
 from ..formats.foreign import is_a
-from ..formats.labels import Labels, numbered
-from ..formats.objects import table_of
-from ..formats.registry import find_table
-from ..formats.variable import Variable
-from ..options import ReadOptions
-from ..storage.arrays import StoredArray
-from ..storage.files import enclosing_store, locate, open_tree
+from ..formats.labels import Labels
+from ..formats.registry import find_variable
+from ..options import DEFAULT_READING, Data, ReadOptions
+from ..storage.files import locate
 from ..storage.locations import Location
-from ..storage.parts import DensePart, Part
-from ..storage.sparse import SparsePart
-from . import axes
 from .batches import Batches
-from .decoded import DecodedPart
-from .lazy import LazySource
+from .building import Request, source_of
 from .source import Source
 from .stacking import stack
+from .stored import PLAIN_ROUNDING, MatrixSource
 from .twins import Pattern
 
-# The dtypes that need no decoding, and the relative spacing of their values.
-PLAIN_ROUNDING = {np.dtype(code): float(np.finfo(code).eps) for code in "efd"}
-PLAIN_ROUNDING |= dict.fromkeys(map(np.dtype, np.typecodes["AllInteger"]), 0.0)
 
-
-@dataclass(frozen=True)
-class Request:
-    """How to read, and what is expected: a fitted model's features, or a single column."""
-
-    options: ReadOptions
-    expected: Labels | None = None
-    column_allowed: bool = False
-    stacked: bool = False
-    beside: Labels | None = None  # the samples that this is a side column of
-
-
-def is_plain(data: Any, expected: Labels | None = None) -> bool:
-    """Whether data is a matrix that opening, most of a small call's cost, would leave as it is."""
+def _is_plain(data: Data, request: Request) -> bool:
+    """Whether data is a NumPy matrix that is to be read as it stands."""
     if type(data) is not np.ndarray or data.ndim != 2 or data.dtype not in PLAIN_ROUNDING:
         return False
     # A model that was fitted on columns must infer the axes.
-    fits = expected is None or (data.shape[1:] == expected.shape and expected.dims != ("dim_0",))
-    return fits and data.size > 0
-
-
-def _check_real(dtype: np.dtype, name: str) -> None:
-    if dtype.kind in "biuf":
-        return
-    is_complex = dtype.kind == "c" or dtype.names in (("real", "imag"), ("r", "i"))
-    kind = "complex numbers" if is_complex else "text, dates, records or objects"
-    remedy = "; if they are numbers, use .astype(float)" if dtype.kind == "O" else ""
-    raise UnsupportedDataError(
-        f"{name} holds {kind} (dtype {dtype}); PCA needs real numbers{remedy}"
-    )
-
-
-def _sample_axes(table: Variable, labels: Labels, request: Request, name: str) -> axes.Axes:
-    if request.options.sample_axes is not None:
-        return axes.given(request.options.sample_axes, labels, name)
-    if request.beside is not None:
-        return axes.beside(labels, request.beside)
-    if (inferred := axes.inferred(labels, table.sample_axes, request.expected)) is not None:
-        return inferred
-    if request.stacked and any(coordinate.is_time for coordinate in labels.scalars().coords):
-        raise DataError(
-            f"{name} is a field {labels.dims} at a single time. Pass sample_axes=() if each such "
-            "field is one sample, or sample_axes=0 to stack their rows"
-        )
-    return axes.default(labels, name, request.column_allowed)
-
-
-def _source(table: Variable, request: Request) -> Source:
-    values = table.values
-    name = values.name if isinstance(values, StoredArray | Part) else "the Dask array"
-    _check_real(values.dtype, name)
-    shape = tuple(values.shape)
-    shape = shape if table.columns is None else (shape[0], len(table.columns))
-    dims = table.dims or tuple(map(numbered, range(len(shape))))
-    labels = Labels(shape, dims, tuple(table.coords), tuple(table.flags), table.quantity)
-    rows = _sample_axes(table, labels, request, name)
-    columns = axes.of_features(labels, rows, request.expected)
-    samples = [labels.part(rows) if rows else labels.scalars()]
-    features = labels.part(columns)
-    if 0 in features.shape:
-        raise DataError(f"{name} has shape {shape}, which leaves no features")
-    options, encoding = request.options, table.encoding
-    if options.missing_values is not None:
-        encoding = Encoding.with_marks(encoding, values.dtype, options.missing_values)
-    described: dict[str, Any] = {
-        "epsilon": table.epsilon,
-        "files": table.files,
-        "logged": table.logged,
-    }
-    part: Part
-    if isinstance(values, SparsePart):
-        if len(rows) != 1 or (rows[0] and table.columns is not None):
-            raise OptionError(f"{name} is sparse, so sample_axes must be 0 or 1")
-        part = replace(values, guarded=options.unwritten != "fill")
-        part = part.transposed() if rows[0] else part
-    elif isinstance(values, StoredArray):
-        part = DensePart(values, rows, columns, rows if options.unwritten == "error" else None)
-    else:
-        if options.unwritten == "skip":
-            raise OptionError('unwritten="skip" needs the path: a Dask array hides absent chunks')
-        if rows + columns != tuple(range(len(dims))):
-            values = values.transpose(rows + columns)
-        lazy = {"array": values if rows else values[None], "sample_ndim": len(rows) or 1}
-        return _checked(LazySource((), samples, features, encoding=encoding, **lazy, **described))
-    if encoding or table.columns is not None:
-        part = DecodedPart(part, encoding, table.columns)
-    return _checked(Source([part], samples, features, **described))
-
-
-def _checked(source: Source) -> Source:
-    if source.sparse and any(0 in encoding.marks for encoding in source.encodings):
-        raise OptionError(
-            f"missing_values has 0, but {source.name} is sparse, and the entries that it leaves "
-            "out are values of 0; make it dense if they are gaps"
-        )
-    return source
+    model = request.expected
+    fits = model is None or (data.shape[1:] == model.shape and model.dims != ("dim_0",))
+    return fits and data.size > 0 and request.options is DEFAULT_READING and not request.beside
 
 
 def _is_rows(data: Sequence[Any]) -> bool:
@@ -157,14 +59,14 @@ def _from_rows(rows: Sequence[Any], name: str) -> Any:
 
 
 def _files(locations: Sequence[Location], request: Request) -> list[Source]:
-    request = replace(request, stacked=request.stacked or len(locations) > 1)
+    request = request._replace(stacked=request.stacked or len(locations) > 1)
     found, pattern = [], None
     for location in locations:
         source = pattern.twin(location) if pattern else None
         if source is None:
-            store, dataset = enclosing_store(location, request.options.dataset)
-            with open_tree(store) as root:
-                source = _source(find_table(root, dataset), request)
+            variable = find_variable(location, request.options.dataset, location.name)
+            assert variable is not None  # a file of no known format is an error
+            source = source_of(variable, request)
             pattern = Pattern.of(source, location) if len(locations) > 1 else None
         found.append(source)
     return found
@@ -181,7 +83,7 @@ def _sources(data: Any, request: Request, name: str) -> list[Source] | None:
         if not data:
             raise DataError("the list of data is empty")
         if not _is_rows(data):
-            request = replace(request, stacked=len(data) > 1)
+            request = request._replace(stacked=len(data) > 1)
             if all(isinstance(item, str | os.PathLike) for item in data):
                 options = request.options.storage_options
                 return _files([each for item in data for each in locate(item, options)], request)
@@ -189,8 +91,8 @@ def _sources(data: Any, request: Request, name: str) -> list[Source] | None:
                 open_source(item, request, f"item {at}", whole=True) for at, item in enumerate(data)
             ]
         data = _from_rows(data, name)
-    table = table_of(data, request.options.dataset, name)
-    return [_source(table, request)] if table else None
+    variable = find_variable(data, request.options.dataset, name)
+    return [source_of(variable, request)] if variable else None
 
 
 def _without_unwritten(source: Source, chosen: Source) -> Source:
@@ -219,6 +121,8 @@ def open_source(
 def open_data(
     data: Any, request: Request, name: str = "the array", whole: bool = False
 ) -> Source | Batches:
+    if _is_plain(data, request):
+        return MatrixSource(data, name)
     if isinstance(data, Batches):
         return data.reopened(partial(_open_batch, request), request.options)
     sources = _sources(data, request, name)
@@ -231,7 +135,7 @@ def open_data(
         return Batches.of(data, partial(_open_batch, request), request.options)
     source = stack(sources, request.options.join == "override")
     if request.options.join == "override" and request.expected:
-        source = replace(source, features=replace(source.features, quantity={}))
+        source = source.changed(features=replace(source.features, quantity={}))
     if whole:
         return source
     samples = request.options.samples
@@ -251,6 +155,6 @@ def _open_batch(
         batch = batch[0]  # as a PyTorch loader over one tensor yields it
     return open_source(
         batch,
-        replace(request, options=options, expected=request.expected or first),
+        request._replace(options=options, expected=request.expected or first),
         f"batch {number}",
     )

@@ -1,6 +1,6 @@
 """The ways to walk a source: by blocks of rows, or by blocks of features."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import DataError
 from ..kernels import blocks
-from ..kernels.blocks import Block
+from ..kernels.blocks import Block, Blocks
 from ..kernels.dense import row_slices
 from ..kernels.workspace import Workspace
 from ..storage.arrays import ReadCounts
@@ -26,6 +26,7 @@ def _dropped(block: Block, drops_samples: bool) -> np.ndarray:
 
 
 def _with_weights(block: Block, values: np.ndarray, drops_samples: bool) -> Block:
+    values = values[:, 0]
     if not 0 <= values.min(initial=0) <= values.max(initial=0) < np.inf:
         values[np.isnan(values) & _dropped(block, drops_samples)] = 0
         if not (valid := np.isfinite(values) & (values >= 0)).all():
@@ -34,7 +35,7 @@ def _with_weights(block: Block, values: np.ndarray, drops_samples: bool) -> Bloc
                 f"sample_weight is {values[row]} for {block.place(row)}; it must be finite and "
                 "not negative"
             )
-    return replace(block, weights=values)
+    return replace(block, sides={**block.sides, "sample_weight": values})
 
 
 def _with_targets(block: Block, targets: np.ndarray, drops_samples: bool) -> Block:
@@ -50,19 +51,25 @@ def _with_targets(block: Block, targets: np.ndarray, drops_samples: bool) -> Blo
     return replace(block, data=blocks.side_by_side([block.data, targets]))
 
 
-@dataclass(frozen=True, eq=False)
+# How each named side column joins a block, given whether a gap drops its sample.
+SIDE_COLUMNS: dict[str, Callable[[Block, np.ndarray, bool], Block]] = {
+    "sample_weight": _with_weights,
+    "y": _with_targets,
+}
+
+
+@dataclass(eq=False)
 class RowScan:
-    """Prepared blocks of rows, with their `weights`, and with `targets` as further columns."""
+    """Blocks of rows that have been through `steps`, and have met their side columns."""
 
     source: Source
     steps: Steps = field(default_factory=Steps)
-    weights: Source | None = None
-    targets: Source | None = None
+    sides: dict[str, Source] = field(default_factory=dict)
     drops_samples: bool = False
 
     @property
     def sources(self) -> list[Source]:
-        return [source for source in (self.source, self.weights, self.targets) if source]
+        return [self.source, *self.sides.values()]
 
     @property
     def walked(self) -> Source:
@@ -74,7 +81,8 @@ class RowScan:
 
     def all_weights(self) -> np.ndarray | None:
         """The weight of each sample in use, in the order in which they are read; unchecked."""
-        return None if self.weights is None else values_of(self.weights, self.source.chosen)[:, 0]
+        weights = self.sides.get("sample_weight")
+        return None if weights is None else values_of(weights, self.source.chosen)[:, 0]
 
     def blocks(
         self,
@@ -83,19 +91,20 @@ class RowScan:
         space: Workspace,
         tally: ReadCounts,
         inputs: Sequence[Any] = (),
-    ) -> Iterator[Block]:
-        stored: Any = self.source.blocks(span, limits, space, tally, inputs)
+    ) -> Blocks:
+        stored = self.source.blocks(span, limits, space, tally, inputs)
+        return self._prepared(stored, limits, space) if self.sides or self.steps else stored
+
+    def _prepared(self, stored: Blocks, limits: Limits, space: Workspace) -> Blocks:
         with closing(stored), ExitStack() as stack:
-            weights, targets = (
-                side and stack.enter_context(closing(Cursor(side, limits)))
-                for side in (self.weights, self.targets)
-            )
+            cursors = {
+                name: stack.enter_context(closing(Cursor(side, limits)))
+                for name, side in self.sides.items()
+            }
             for block in stored:
                 block = self.steps(block, space)
-                if weights:
-                    block = _with_weights(block, weights.beside(block)[:, 0], self.drops_samples)
-                if targets:
-                    block = _with_targets(block, targets.beside(block), self.drops_samples)
+                for name, cursor in cursors.items():
+                    block = SIDE_COLUMNS[name](block, cursor.beside(block), self.drops_samples)
                 yield block
 
 
@@ -130,7 +139,7 @@ class FeatureScan:
         space: Workspace,
         tally: ReadCounts,
         inputs: Sequence[Any] = (),
-    ) -> Iterator[Block]:
+    ) -> Blocks:
         source = self.rows.source
         if self.transposed:
             samples = None if source.chosen is None else np.asarray(source.chosen)

@@ -1,19 +1,19 @@
 """Data that runs beside the samples, such as weights and targets."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..errors import DataError
 from ..formats.labels import Labels
-from ..options import ReadOptions
+from ..options import Data, ReadOptions
 from .alignment import Follower, rows_beside
 from .batches import Batches
+from .building import Request
 from .cursor import values_of
 from .lazy import LazySource, counted
-from .opening import Request, open_source
+from .opening import open_source
 from .scans import RowScan
 from .selections import Rows, as_array
 from .source import Source
@@ -32,12 +32,12 @@ def _open(data: Any, samples: Labels, reading: ReadOptions, name: str) -> Source
         column = column.counted()
         labels = column.sample_labels if column.chosen is None else None
         column = _in_memory(column.computed(), column, name)
-        return replace(column, sample_labels=labels) if labels else column
+        return column.changed(sample_labels=labels) if labels else column
     return column
 
 
 def _in_memory(values: Any, like: Source, name: str) -> Source:
-    return replace(open_source(values, Request(ReadOptions()), name), features=like.features)
+    return open_source(values, Request(), name).changed(features=like.features)
 
 
 def _at(column: Source, rows: Rows, name: str) -> Source:
@@ -49,33 +49,24 @@ def _at(column: Source, rows: Rows, name: str) -> Source:
     return _in_memory(values_of(column)[as_array(rows)], column, name)
 
 
-def open_column(data: Any, source: Source, reading: ReadOptions, name: str) -> Source | None:
+def _aligned(data: Data, source: Source, reading: ReadOptions, name: str) -> Source:
     """Data with a row for each stored row of `source`, matched by label where both have labels."""
-    if data is None:
-        return None
     column = _open(data, source.sample_labels[0], reading, name)
+    if name == "sample_weight" and column.shape[1] != 1:
+        raise DataError(f"{name} has shape {column.shape}; it needs one number for each sample")
     return _at(column, rows_beside(column.row_labels(), source.sample_labels, name), name)
 
 
 def row_scan(
-    source: Source,
-    steps: Steps,
-    reading: ReadOptions,
-    weights: Any,
-    targets: Any = None,
-    missing: str = "error",
+    source: Source, steps: Steps, reading: ReadOptions, missing: str, **sides: Data
 ) -> RowScan:
-    """A scan whose weights and targets are aligned with the data."""
-    if weights is None and targets is None:
-        return RowScan(source, steps)
-    source = counted(source)
-    column = open_column(weights, source, reading, "sample_weight")
-    if column and column.shape[1] != 1:
-        raise DataError(
-            f"sample_weight has shape {column.shape}; it needs one number for each sample"
-        )
-    targets = open_column(targets, source, reading, "y")
-    return RowScan(source, steps, column, targets, missing == "drop_samples")
+    """A scan with those of the named side columns that are not None."""
+    scan = RowScan(source, steps, {}, missing == "drop_samples")
+    for name, data in sides.items():
+        if data is not None:
+            scan.source = counted(scan.source)
+            scan.sides[name] = _aligned(data, scan.source, reading, name)
+    return scan
 
 
 def with_weights(
@@ -89,7 +80,7 @@ def with_weights(
     follower, values = Follower(column.row_labels(), "sample_weight"), None
     # Once its rows are found, a batch's weights go by position.
     bare = [Labels((part.size,), ("dim_0",)) for part in column.sample_labels]
-    column = replace(column, sample_labels=bare)
+    column = column.changed(sample_labels=bare)
     for source in map(counted, batches):
         pieces = [follower.rows_for(part) for part in source.sample_labels]
         if len(pieces) == 1 and isinstance(rows := pieces[0], range) and column.order is None:

@@ -10,6 +10,7 @@ from ..errors import DataError, UnsupportedDataError
 from ..formats.labels import Labels
 from .lazy import LazySource
 from .source import Source
+from .stored import StoredSource
 
 OVERRIDE = 'If that is meant, as for the members of an ensemble, pass join="override"'
 
@@ -82,7 +83,7 @@ def stack(sources: Sequence[Source], override: bool) -> Source:
     features = _common_features(sources, override)
     if not override:
         _check_times(sources)
-    stacked = Source(
+    stacked = StoredSource(
         [part for source in sources for part in source.parts],
         [labels for source in sources for labels in source.sample_labels],
         features,

@@ -62,7 +62,7 @@ def _take(block: Block, columns: np.ndarray | None) -> Block:
     return replace(block, data=blocks.take_columns(block.data, columns), columns=numbers)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Steps:
     """In order: `preprocess`, the choice of `columns`, filling gaps, and clipping to `bounds`."""
 
@@ -72,6 +72,9 @@ class Steps:
     bounds: np.ndarray | None = None
     order: np.ndarray | None = None  # that columns are put in first, for a callable's sake
     logged: bool = False  # whether the data says that it has been through log1p
+
+    def __bool__(self) -> bool:
+        return self.changes_values or self.columns is not None
 
     @property
     def needs_whole_rows(self) -> bool:
@@ -92,7 +95,7 @@ class Steps:
         )
 
     def __call__(self, block: Block, space: Workspace) -> Block:
-        if self.changes_values or self.columns is not None:
+        if self:
             block = block.with_data(blocks.widened(block.data, space))
         if self.logged and "log1p" in self.preprocess:
             _check_counts(block)

@@ -116,7 +116,7 @@ def _is_hdf5(location: Location, head: bytes) -> bool:
     )
 
 
-def _head(location: Location) -> bytes | None:
+def first_bytes(location: Location) -> bytes | None:
     """A file's first bytes; None for what is, or may be, a folder."""
     if isinstance(location, LocalLocation):
         return None if os.path.isdir(location.path) else location.read(0, 4096).tobytes()
@@ -159,8 +159,8 @@ def enclosing_store(location: Location, dataset: str | None) -> tuple[Location, 
 
 
 @contextmanager
-def open_tree(location: Location) -> Iterator[Node]:
-    head = _head(location)
+def open_tree(location: Location, head: bytes | None) -> Iterator[Node]:
+    """`head` is the location's `first_bytes`."""
     if head and head.startswith(_ZIP_SIGNATURES) and not location.name.endswith(".npz"):
         location, head = ZipLocation.of(location, as_file(location), METADATA_FILES), None
     if head is None:

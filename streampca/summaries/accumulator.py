@@ -151,12 +151,6 @@ class Accumulator:
         self.dropped_rows += len(block) - int(kept.sum())
         return block.take(kept), seen
 
-    def update_once(self, block: Block, space: Workspace) -> None:
-        """Take the only block that is coming, which need not be collected, and finish."""
-        self._capacity = 1
-        self.update(block, space)
-        self.finish(space)
-
     def _admit(self, block: Block, space: Workspace) -> None:
         self.rows += len(block)
         block = weighted_rows(block)

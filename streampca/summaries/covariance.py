@@ -8,6 +8,7 @@ import numpy as np
 from ..kernels import blocks, dense
 from ..kernels.blocks import Matrix
 from ..kernels.dense import Groups, Probes
+from ..kernels.ops import ops_for
 from ..kernels.workspace import Workspace, aligned, quiet
 from .audit import Audit, Float32Trial
 from .moments import Variances, unset
@@ -16,6 +17,7 @@ Array = np.ndarray
 
 PENDING_ROWS = 384
 COPIED_STRIP = 64
+NARROW_WIDTH = 16  # up to which the tiles join rows, and cannot say where a gap is
 
 
 def batch_rows(width: int) -> int:
@@ -63,14 +65,20 @@ class Covariance(Variances):
             self._probes, self.trial = self.trial.probes(data), None
         self._symmetric = False
         probes = self._probes[0] if self._probes else None
-        return blocks.add_scatter(self.scatter, data, weights, self.moments.shift, probes, space)
+        return ops_for(data, space).add_scatter(
+            self.scatter, data, weights, self.moments.shift, probes, space
+        )
 
     def take_finite(self, data: Matrix, space: Workspace) -> int:
-        if self.trial or not self.moments.weight:  # the first rows settle the shift and precision
+        # The first rows settle the shift and precision. Only the tiles find gaps at no cost.
+        ready = space.tiled and self.moments.weight and not self.trial
+        if not (ready and blocks.is_dense(data) and data.shape[1] > NARROW_WIDTH):
             return 0
-        probes = self._probes[0] if self._probes else None
-        groups = blocks.add_finite_scatter(self.scatter, data, self.moments.shift, probes, space)
-        if groups is None:
+        from ..kernels import tiled
+
+        probes, shift = self._probes[0] if self._probes else None, self.moments.shift
+        groups = tiled.add_scatter(self.scatter, data, None, shift, probes, space, until_gap=True)
+        if not len(groups.weights):
             return 0
         self._symmetric = False
         self._add_between(self.moments.pool(groups))
@@ -134,11 +142,11 @@ class RotatedCovariance(Variances):
             )
 
     def _add_within(self, data: Matrix, weights: Array | None, space: Workspace) -> Groups:
-        self.rotated.update(
-            blocks.project_dense(data, self.shift, self.remainder, self.basis, space),
-            weights,
-            space,
+        every = np.arange(len(self.shift))
+        turned = ops_for(data, space).project(
+            data, self.shift, self.remainder, self.basis, every, space
         )
+        self.rotated.update(turned, weights, space)
         return super()._add_within(data, weights, space)
 
     def finish(self, space: Workspace) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from ..kernels import blocks
 from ..kernels.blocks import Matrix
 from ..kernels.dense import Groups, squares
+from ..kernels.ops import ops_for
 from ..kernels.workspace import Workspace, quiet
 
 Array = np.ndarray
@@ -57,7 +58,7 @@ class Moments:
     def recentred(self) -> "Moments":
         """The same mean, with a shift that is no longer anyone's sample."""
         shift, remainder = exact_sum(self.shift, self.remainder)
-        return replace(self, shift=shift, remainder=remainder)
+        return Moments(shift, remainder, self.weight, self.mean_weight)
 
     def anchor(self, row: Array) -> None:
         """Take the shift from `row` wherever nothing has been seen yet."""
@@ -155,7 +156,9 @@ class Variances:
         self.squares = np.zeros(width)
 
     def _add_within(self, data: Matrix, weights: Array | None, space: Workspace) -> Groups:
-        return blocks.add_squares(self.squares, data, weights, self.moments.shift, space)
+        return ops_for(data, space).add_squares(
+            self.squares, data, weights, self.moments.shift, space
+        )
 
     def _add_between(self, rows: Array) -> None:
         self.squares += squares(rows)

@@ -5,9 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from ..kernels import blocks
 from ..kernels.blocks import Matrix
 from ..kernels.dense import Groups
+from ..kernels.ops import ops_for
 from ..kernels.workspace import Workspace, aligned
 from .moments import Variances, unset
 
@@ -30,7 +30,7 @@ class Product(Variances):
         self.product = aligned((width, self.count))
 
     def _add_within(self, data: Matrix, weights: Array | None, space: Workspace) -> Groups:
-        return blocks.add_product(
+        return ops_for(data, space).add_product(
             self.product, self.squares, data, weights, self.moments.shift, self.basis, space
         )
 

@@ -149,7 +149,7 @@ def test_memory_does_not_grow_with_the_rows(tmp_path):
 def test_a_tight_ceiling_leaves_numba_unloaded(tmp_path):
     path = stored(tmp_path / "x.zarr", planted(5000, 64, dtype=np.float32), (500, 64))
     script = (
-        "import sys, streampca; streampca.execution.budgets.COMPILED_WORK = 0;"
+        "import sys, streampca; streampca.passes.budgets.COMPILED_WORK = 0;"
         f"pca = streampca.fit({str(path)!r}, 3, memory='128MB');"
         "print(pca.info_.precision, 'numba' in sys.modules)"
     )

@@ -29,7 +29,7 @@ from streampca import (
 )
 from streampca.model.files import is_model_file
 
-RELEASED = Path(__file__).parent / "data"
+RELEASED = Path(__file__).parents[1] / "data"
 DATA = np.abs(planted(400, 12))
 
 CONTINUABLE = [

@@ -10,8 +10,9 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streampca.kernels import blocks, dense, sparse, tiled
+from streampca.kernels import dense, sparse, tiled
 from streampca.kernels.eigen import leading_eigenpairs
+from streampca.kernels.ops import ops_for
 from streampca.kernels.processor import vector_bytes
 from streampca.kernels.workspace import Workspace
 
@@ -44,7 +45,8 @@ forms = st.sampled_from(["rows", "columns", "sparse", "very sparse"])
 def test_scatter(both_tiles, shape, form, weighted, threads):
     data, weights, shift, expected = problem(shape, form, weighted)
     out = np.zeros_like(expected)
-    groups = blocks.add_scatter(out, data, weights, shift, None, Workspace(threads, compiled=True))
+    space = Workspace(threads, compiled=True)
+    groups = ops_for(data, space).add_scatter(out, data, weights, shift, None, space)
     between = groups.means - np.average(groups.means, 0, groups.weights)
     out += (between.T * groups.weights) @ between
     np.testing.assert_allclose(np.triu(out), np.triu(expected), atol=1e-9)
@@ -97,7 +99,7 @@ def test_product(shape, form, weighted, threads, count, dtype):
     data, weights, shift, scatter = problem(shape, form, weighted)
     basis = np.random.default_rng(count).standard_normal((shape[1], count))
     out, sums = np.zeros(basis.shape), np.zeros(shape[1])
-    blocks.add_product(
+    ops_for(data, Workspace(compiled=True)).add_product(
         out,
         sums,
         data,

@@ -310,7 +310,7 @@ def released_rows(case):
 
 @pytest.mark.parametrize("case", RELEASED)
 def test_checkpoints_of_format_1_resume(case, checkpoint):
-    shutil.copy(Path(__file__).parent / "data" / f"{case}-format-1.ckpt", checkpoint)
+    shutil.copy(Path(__file__).parents[1] / "data" / f"{case}-format-1.ckpt", checkpoint)
     data = released_rows(case)
     pca = streampca.fit(data, 3, checkpoint=checkpoint, **RELEASED[case])
     expected = data[~np.isnan(data).any(axis=1)] if case == "gram-gaps" else filled(data)
@@ -320,7 +320,7 @@ def test_checkpoints_of_format_1_resume(case, checkpoint):
 
 
 def test_a_checkpoint_of_format_1_is_still_only_its_own_fits(checkpoint):
-    shutil.copy(Path(__file__).parent / "data" / "function-format-1.ckpt", checkpoint)
+    shutil.copy(Path(__file__).parents[1] / "data" / "function-format-1.ckpt", checkpoint)
     for options in ({"preprocess": np.abs}, {"preprocess": np.negative, "ddof": 0}, {}):
         with pytest.raises(ValueError, match="other options"):
             streampca.fit(released_rows("function"), 3, checkpoint=checkpoint, **options)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
+SAMPLES = Path(__file__).resolve().parents[3] / "shared" / "samples"
 
 
 def planted(rows, width, *, seed=0, decay=0.7, noise=0.1, offset=3.0, dtype=np.float64):

@@ -1,0 +1,176 @@
+"""Sources that read their own arrays, from files or from memory."""
+
+import itertools
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from ..formats.encoding import Encoding
+from ..formats.labels import Labels, numbered
+from ..kernels.blocks import Block, Blocks
+from ..kernels.workspace import Workspace
+from ..options import Data
+from ..storage.arrays import ReadCounts, Session
+from ..storage.memory import MemoryArray
+from ..storage.parts import DensePart, Limits, Part
+from .decoded import DecodedPart
+from .source import Source, Span
+
+# The dtypes that need no decoding, and the relative spacing of their values.
+PLAIN_ROUNDING = {np.dtype(code): float(np.finfo(code).eps) for code in "efd"}
+PLAIN_ROUNDING |= dict.fromkeys(map(np.dtype, np.typecodes["AllInteger"]), 0.0)
+
+
+class StoredSource(Source):
+    """One or more parts, one after another."""
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        return [0, *itertools.accumulate(part.shape[0] for part in self.parts)]
+
+    @cached_property
+    def name(self) -> str:
+        more = len(self.parts) - 1
+        return self.parts[0].name + (f" and {more} more" if more else "")
+
+    @cached_property
+    def stored_rows(self) -> int:
+        return self.offsets[-1]
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        return np.result_type(*{part.dtype for part in self.parts})
+
+    @cached_property
+    def rounding(self) -> float:
+        floats = {part.dtype for part in self.parts if part.dtype.kind == "f"}
+        return self.epsilon or max((float(np.finfo(dtype).eps) for dtype in floats), default=0.0)
+
+    @cached_property
+    def sparse(self) -> bool:
+        return all(part.sparse for part in self.parts)
+
+    @property
+    def encodings(self) -> list[Encoding]:
+        return [p.encoding for p in self.parts if isinstance(p, DecodedPart) and p.encoding]
+
+    @cached_property
+    def stored_values(self) -> int:
+        return sum(part.stored_values for part in self.parts)
+
+    @cached_property
+    def seconds_per_pass(self) -> float:
+        return sum(math.prod(a.shape) * a.dtype.itemsize * a.seconds_per_byte for a in self.arrays)
+
+    def transposed(self) -> Source:
+        part, columns = self.parts[0], getattr(self.parts[0], "columns", None)
+        turned = part.transposed(self.chosen)
+        labels = self.features if columns is None else Labels(turned.shape[:1], ("",))
+        return StoredSource([turned], [labels], self.sample_labels[0], columns)
+
+    def fingerprint(self) -> Iterator[object]:
+        yield self.shape, self.feature_shape, self.chosen
+        for part in self.parts:
+            stored = getattr(part, "stored", part)
+            yield getattr(stored, "row_axes", None), getattr(stored, "by_rows", None)
+            for array in part.arrays:
+                yield from array.fingerprint()
+        yield from (encoding.marks for encoding in self.encodings if encoding.given)
+
+    @property
+    def extent(self) -> Span:
+        if self.chosen is None or not len(self.chosen):
+            return 0, self.stored_rows if self.chosen is None else 0
+        return self.floor(int(self.chosen[0])), int(self.chosen[-1]) + 1
+
+    @cached_property
+    def band_rows(self) -> int:
+        return max(part.edges.step for part in self.parts)
+
+    def floor(self, unit: int) -> int:
+        at = bisect_right(self.offsets, unit) - 1
+        if at == len(self.parts):
+            return unit
+        return self.offsets[at] + self.parts[at].edges.floor(unit - self.offsets[at])
+
+    def read_bytes(self, limits: Limits, threads: int) -> int:
+        return max(part.read_bytes(limits, threads) for part in self._distinct_parts)
+
+    @cached_property
+    def _distinct_parts(self) -> list[Part]:
+        kinds = {
+            (p.shape, p.dtype, p.edges.step, p.stored_values, type(p.arrays[0])): p
+            for p in self.parts
+        }
+        return list(kinds.values())
+
+    def blocks(
+        self,
+        span: Span,
+        limits: Limits,
+        space: Workspace,
+        tally: ReadCounts,
+        inputs: Sequence[Data] = (),
+    ) -> Blocks:
+        touched = range(bisect_right(self.offsets, span[0]) - 1, bisect_left(self.offsets, span[1]))
+        for at in touched:
+            part, offset = self.parts[at], self.offsets[at]
+            start, stop = max(span[0] - offset, 0), min(span[1] - offset, part.shape[0])
+
+            def wanted(first: int, last: int, offset: int = offset) -> bool:
+                return self.position(offset + first) < self.position(offset + last)
+
+            # Before, in case this process cannot see the files; after, in case they changed.
+            part.arrays[0].verify()
+            with Session(space, tally) as session:
+                for first, data in part.blocks(start, stop, limits, session, wanted):
+                    if len(block := self.in_use(data, part.name, first, offset)):
+                        yield block
+            for array in part.arrays:
+                array.verify()
+
+
+@lru_cache
+def _unnamed(size: int, axis: int) -> Labels:
+    return Labels((size,), (numbered(axis),))
+
+
+class MatrixSource(StoredSource):
+    """A NumPy matrix. It leaves until needed what a small call would spend most of its time on."""
+
+    in_memory, sparse, portable, remote = True, False, False, False
+    band_rows, seconds_per_pass = 1, 0.0
+
+    def __init__(self, values: np.ndarray, name: str) -> None:
+        self.values, self.features = values, _unnamed(values.shape[1], 1)
+        self.name, self.dtype, self.rounding = name, values.dtype, PLAIN_ROUNDING[values.dtype]
+        self.stored_rows, self.stored_values = len(values), values.size
+
+    @cached_property
+    def parts(self) -> Sequence[Part]:  # type: ignore[override]
+        return [DensePart(MemoryArray(self.values, self.name), (0,), (1,))]
+
+    @cached_property
+    def sample_labels(self) -> Sequence[Labels]:  # type: ignore[override]
+        return [_unnamed(self.stored_rows, 0)]
+
+    @property
+    def extent(self) -> Span:
+        return (0, self.stored_rows) if self.chosen is None else super().extent
+
+    def blocks(
+        self,
+        span: Span,
+        limits: Limits,
+        space: Workspace,
+        tally: ReadCounts,
+        inputs: Sequence[Data] = (),
+    ) -> Blocks:
+        if self.chosen is not None or limits.block_rows < self.stored_rows or span != self.extent:
+            yield from super().blocks(span, limits, space, tally)
+            return
+        tally.values += self.stored_values
+        yield Block(self.values, self.name, range(self.stored_rows))

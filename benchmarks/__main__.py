@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from . import data
+from .tables import TABLES, line_of
 from .workloads import GROUPS, WORKLOADS
 
 HEADING = (
@@ -34,13 +35,15 @@ def seconds(value):
 
 
 def row(name, folder, repeats, alone):
+    """The cells of a table row; None if there is no comparison to show."""
     workload = WORKLOADS[name]
     path = data.path_of(workload, folder)
     data.reference(workload, path)
     data.load_page_cache(path)
     ours = in_fresh_process(name, path, "streampca", repeats, "inf")
     if ours is None or alone:
-        return f"{name}: {ours}"
+        print(f"{name}: {ours}", flush=True)
+        return None
     peers = {}
     for peer in workload.peers:
         hopeless = 3 * min((p["seconds"] for p in peers.values()), default=float("inf")) + 2
@@ -59,7 +62,7 @@ def row(name, folder, repeats, alone):
         ratio = best["seconds"] / ours["seconds"]
         cells += [
             f"{ranked[0]} {seconds(best['seconds'])}",
-            f"{best['error']:.0e}",
+            "unweighted" if workload.variant == "weights" else f"{best['error']:.0e}",
             f"{best['peak'] / 1e6:.0f}",
         ]
         cells += [
@@ -86,7 +89,7 @@ def row(name, folder, repeats, alone):
         f"{peer} {seconds(peers[peer]['seconds'])} ({peers[peer]['error']:.0e})"
         for peer in ranked[1:]
     )
-    return f"| {' | '.join([*cells, floor, others])} |"
+    return [*cells, floor, others]
 
 
 def main():
@@ -103,12 +106,22 @@ def main():
         help="where the data is kept",
     )
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--alone", action="store_true", help="leave out the peers and the floor")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--alone", action="store_true", help="leave out the peers and the floor")
+    mode.add_argument(
+        "--write",
+        action="store_true",
+        help="replace these rows in benchmarks/results.md, or the named ones in docs/benchmarks.md",
+    )
     arguments = parser.parse_args()
     print(HEADING, "|" + " --- |" * (HEADING.count("|") - 1), sep="\n")
     for given in arguments.workloads:
         for name in GROUPS.get(given, [given]):
-            print(row(name, arguments.folder, arguments.repeats, arguments.alone), flush=True)
+            if cells := row(name, arguments.folder, arguments.repeats, arguments.alone):
+                print(line_of(cells), flush=True)
+                if arguments.write:
+                    next(TABLES[group] for group in GROUPS if name in GROUPS[group]).write(cells)
 
 
-main()
+if __name__ == "__main__":
+    main()

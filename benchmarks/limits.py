@@ -1,6 +1,7 @@
 """python -m benchmarks.limits CHECK ...: the targets that have no peer, such as memory and scale.
 
 Each fit runs in a fresh process. "added" is its peak resident memory less that of the imports.
+A check that has a table in results.md yields that table's name and each row; the others print.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from streampca.passes import budgets
 
 from . import data
 from .measure import peak_memory
+from .tables import TABLES, line_of
 from .workloads import BASE, GENES, NAMED, TALL
 
 SPREAD = 10 * np.arange(1, 21) ** -0.7
@@ -69,11 +71,8 @@ def _fit(source, k, **options):
     before = _resident_after_imports()
     seconds, pca = timed(streampca.fit, source, k, **options)
     added, planned = peak_memory() - before, streampca.plan(source, k, **options).memory
-    line = (
-        f"{pca.info_.solver}, {pca.info_.passes:.2f} passes, {seconds:.2f} s, "
-        f"added {added / 1e6:.0f} MB, planned {planned / 1e6:.0f} MB"
-    )
-    return line, pca.explained_variance_
+    cells = [pca.info_.solver, f"{pca.info_.passes:.2f}", f"{seconds:.2f} s"]
+    return [*cells, f"{added / 1e6:.0f}", f"{planned / 1e6:.0f}"], pca.explained_variance_
 
 
 def _error(variances, workload, path):
@@ -91,10 +90,8 @@ def memory(folder):
         ("all 30,000 genes", GENES, "1GB"),
     ]:
         data.load_page_cache(path := data.path_of(workload, folder))
-        line, found = fresh(_fit, path, workload.k, memory=ceiling)
-        print(
-            f"{name}, memory={ceiling}: {line}; {_error(found, workload, path):.0e} off", flush=True
-        )
+        cells, found = fresh(_fit, path, workload.k, memory=ceiling)
+        yield "memory", [name, ceiling or "default", *cells, f"{_error(found, workload, path):.0e}"]
 
 
 def _planted_store(path, shape, chunks):
@@ -122,23 +119,22 @@ def _fit_planted(folder, shape, chunks, ceiling):
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         path = Path(scratch, "planted.zarr")
         planted = _planted_store(path, shape, chunks)
-        line, found = fresh(_fit, path, len(SPREAD), memory=ceiling)
+        cells, found = fresh(_fit, path, len(SPREAD), memory=ceiling)
     off = np.abs(found / planted - 1).max()
     size = 4e-9 * shape[0] * shape[1]
-    print(
-        f"{shape} ({size:.0f} GB) in {chunks}, memory={ceiling}: {line}; {off:.0e} off", flush=True
-    )
+    name = f"{shape[0]:,} × {shape[1]:,} ({size:.0f} GB) in chunks of {chunks[0]:,} × {chunks[1]:,}"
+    return "memory", [name, ceiling, *cells, f"{off:.0e}"]
 
 
 def beyond_ram(folder):
     """A store larger than this machine's memory."""
     rows = int(1.08 * psutil.virtual_memory().total / 1024 / 20_000) * 20_000
-    _fit_planted(folder, (rows, 256), (20_000, 256), "512MB")
+    yield _fit_planted(folder, (rows, 256), (20_000, 256), "512MB")
 
 
 def million_features(folder):
     for chunks in ((4, 1_000_000), (2000, 2000)):
-        _fit_planted(folder, (2000, 1_000_000), chunks, "2GB")
+        yield _fit_planted(folder, (2000, 1_000_000), chunks, "2GB")
 
 
 def million_calls(folder):
@@ -152,7 +148,6 @@ def million_calls(folder):
 def solvers(folder):
     """The automatic choice beside each solver that it may pick, on 200 MB in Zarr."""
     _resident_after_imports()
-    print("| n | d | k | automatic | covariance | gram | krylov | automatic ÷ best | worst error |")
     for width in (256, 2048, 4096, 6000, 12_000, 30_000, 100_000):
         rows = 50_000_000 // width
         workload = replace(
@@ -171,14 +166,14 @@ def solvers(folder):
                 f"{times[s]:.2f} s" if s in times else "" for s in ("covariance", "gram", "krylov")
             ]
             cells += [f"{times[choice] / min(times.values()):.2f}", f"{max(errors):.0e}"]
-            print(f"| {rows} | {width} | {k} | {choice} | {' | '.join(cells)} |", flush=True)
+            yield "solvers", [rows, width, k, choice, *cells]
 
 
 def latency(folder):
     """A store of 1 MB chunks over HTTP, with and without 30 ms added to each request."""
     workload = replace(TALL, rows=1_000_000, chunks=(1000, 256))
     path = data.path_of(workload, folder)
-    server = Path(__file__).parents[1] / "tests" / "servers.py"
+    server = Path(__file__).parents[1] / "tests" / "support" / "servers.py"
     for delay in (0, 0.03):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
@@ -231,7 +226,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="+", choices=checks)
     parser.add_argument("--folder", type=Path, default=data.FOLDER)
+    parser.add_argument("--write", action="store_true", help="replace these rows in results.md")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.checks:
-        checks[name](arguments.folder)
+        for table, cells in checks[name](arguments.folder) or ():
+            print(line_of(cells), flush=True)
+            if arguments.write:
+                TABLES[table].write(cells)

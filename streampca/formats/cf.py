@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any
 
 from ..storage.nodes import Leaf, Node
 from .encoding import Encoding
@@ -15,14 +14,9 @@ _TIME_NAMES = ("time", "valid_time", "time_counter", "t")
 _KEPT_ATTRIBUTES = ("units", "calendar", "standard_name", "long_name", "axis", "positive")
 _LEVEL_NAMES = ("lev", "plev", "height", "depth", "pressure", "isobaric", "altitude")
 _NOT_DATA = (
-    "bounds",
-    "climatology",
-    "coordinates",
-    "cell_measures",
-    "ancillary_variables",
-    "grid_mapping",
+    "bounds", "climatology", "coordinates", "cell_measures", "ancillary_variables", "grid_mapping",
     "formula_terms",
-)
+)  # fmt: skip
 
 
 def _is_level(coordinate: Coordinate) -> bool:
@@ -51,7 +45,7 @@ def time_axes(dims: Sequence[str], coords: Sequence[Coordinate]) -> tuple[int, .
     return None
 
 
-def helper_names(attr: Callable[[str], Any]) -> list[str]:
+def helper_names(attr: Callable[[str], object]) -> list[str]:
     """The variables that some attributes name as coordinates, bounds and the like."""
     return [name for key in _NOT_DATA for name in str(attr(key) or "").split()]
 
@@ -78,11 +72,7 @@ def _coordinate(root: Node, variable: Node, name: str, sizes: dict[str, int]) ->
         root.get("/".join([*folders[:depth], name])) for depth in range(len(folders), -1, -1)
     )
     node = next(filter(None, nearest_first), None)
-    if (
-        node is None
-        or node.shape is None
-        or node.text("NAME").startswith("This is a netCDF dimension")
-    ):
+    if not node or node.shape is None or node.text("NAME").startswith("This is a netCDF dimension"):
         return None
     dims, shape = (node.dims or (name,)) if node.shape else (), node.shape
     if node.dtype == "S1" and len(shape) > 1:  # text, spelled along the last axis

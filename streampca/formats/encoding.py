@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..errors import listing
 from ..kernels import blocks
@@ -22,7 +23,7 @@ DEFAULT_FILLS = {
 }  # fmt: skip
 
 
-def _numbers(value: Any) -> list[Any]:
+def _numbers(value: ArrayLike | None) -> list[float]:
     values = np.ravel([] if value is None else value)
     return values.tolist() if values.dtype.kind in "iuf" else []
 
@@ -48,8 +49,8 @@ class Encoding:
 
     stored: np.dtype
     marks: Sequence[float] | np.ndarray = ()
-    low: Any = None
-    high: Any = None
+    low: float | None = None
+    high: float | None = None
     scale: float = 1.0
     offset: float = 0.0
     tolerance: float = 0.0
@@ -60,8 +61,8 @@ class Encoding:
         """What the CF attributes declare, as netCDF4-python reads them."""
         if dtype.kind not in "iuf":
             return None
-        flag = "".join(as_text(np.ravel(attr("_Unsigned")))).lower() * (dtype.kind != "f")
-        kind = {"true": "u", "false": "i"}.get(flag, dtype.kind)
+        unsigned = "".join(as_text(np.ravel(attr("_Unsigned")))).lower()
+        kind = "f" if dtype.kind == "f" else {"true": "u", "false": "i"}.get(unsigned, dtype.kind)
         stored = np.dtype(f"{dtype.str[0]}{kind}{dtype.itemsize}")
         fills = _numbers(attr("_FillValue"))
         if default_fill and not fills and stored == dtype:
@@ -113,7 +114,7 @@ class Encoding:
     def declaration(self) -> str:
         """What the file calls missing, for a message; empty if that is nothing unusual."""
         marks = [mark for mark in self.marks if abs(float(mark)) < 9e36]
-        rules = [f"{listing(marks)} (by a fill_value or missing_value)"] * bool(marks)
+        rules = [f"{listing(marks)} (by a fill_value or missing_value)"] if marks else []
         for side, end in zip(("below", "above"), self._ends(), strict=True):
             rules += [] if end is None else [f"values {side} {end:g} (by a valid range)"]
         return "" if self.given else " and ".join(rules)

@@ -6,20 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from ..options import Data
 
-def is_a(data: Any, module: str, *classes: str) -> bool:
+
+def is_a(data: object, module: str, *classes: str) -> bool:
     """`isinstance`, given that an object's module must have been imported for it to exist."""
     found = (getattr(sys.modules.get(module), name, None) for name in classes)
     return isinstance(data, tuple(filter(None, found)))
 
 
-def _store_folder(store: Any) -> Any:
+def _store_folder(store: Any) -> str | None:
     if is_a(store, "zarr.storage", "FsspecStore"):  # as Dask opens even a local path
         return store.path if "file" in np.ravel(store.fs.protocol) else None
     return getattr(store, "root", None)
 
 
-def _wrapped(data: Any) -> list[Any]:
+def _wrapped(data: Data) -> list[Data]:
     """The arrays that a lazy one reads from."""
     if is_a(data, "dask.array", "Array"):
         # Dask keeps what it was made from in layers of a single entry.
@@ -33,7 +35,7 @@ def _wrapped(data: Any) -> list[Any]:
     return []
 
 
-def files_behind(data: Any) -> tuple[str, ...]:
+def files_behind(data: Data) -> tuple[str, ...]:
     """The local files that an object is known to read from, which no output may replace."""
     if inner := _wrapped(data):
         found = [file for item in inner for file in files_behind(item)]

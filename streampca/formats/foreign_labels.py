@@ -2,23 +2,23 @@
 
 import sys
 from collections.abc import Set
-from typing import Any
 
 import numpy as np
 
+from ..options import Data
 from ..storage.memory import unmasked
 from .foreign import is_a
 from .labels import Coordinate, Labelled, Labels, numbered
 
 
-def _plain_index(index: Any) -> Any:
+def _plain_index(index: Data) -> Data:
     """With zoned times in UTC, and periods as their beginnings."""
     if is_a(index, "pandas", "PeriodIndex"):
         return index.to_timestamp()
     return index.tz_convert(None) if getattr(index, "tz", None) else index
 
 
-def index_coordinates(index: Any, dim: str) -> list[Coordinate]:
+def index_coordinates(index: Data, dim: str) -> list[Coordinate]:
     """A pandas index, or each level of a MultiIndex."""
     if index.nlevels == 1:
         return [Coordinate(dim, (dim,), _plain_index(index))]
@@ -31,7 +31,7 @@ def index_coordinates(index: Any, dim: str) -> list[Coordinate]:
     ]
 
 
-def coordinates_of(array: Any) -> list[Coordinate]:
+def coordinates_of(array: Data) -> list[Coordinate]:
     """A DataArray's coordinates. A stacked axis is described by its levels."""
     coords = []
     for key, coordinate in array.coords.items():
@@ -39,9 +39,8 @@ def coordinates_of(array: Any) -> list[Coordinate]:
         stacked = is_a(index, "pandas", "MultiIndex")
         if stacked and key not in index.names:
             continue
-        if variable.size and is_a(
-            variable.dtype == object and variable.values.flat[0], "cftime", "datetime"
-        ):
+        first = variable.values.flat[0] if variable.size and variable.dtype == object else None
+        if is_a(first, "cftime", "datetime"):
             # As numbers, which a model file can hold.
             variable = sys.modules["xarray"].coders.CFDatetimeCoder().encode(variable)
         attrs = {k: value for k, value in variable.attrs.items() if isinstance(value, str)}
@@ -50,7 +49,7 @@ def coordinates_of(array: Any) -> list[Coordinate]:
     return coords
 
 
-def _values(value: Any) -> np.ndarray:
+def _values(value: Data) -> np.ndarray:
     """A gap is False in a mask, and NaN among numbers."""
     if is_a(value, "pandas", "Series") and value.dtype.kind in "biuf" and value.hasnans:
         mask = value.dtype.kind == "b"
@@ -58,25 +57,20 @@ def _values(value: Any) -> np.ndarray:
     if is_a(value, "numpy.ma", "MaskedArray") and value.dtype == bool:
         return value.filled(False)
     values = unmasked(list(value) if isinstance(value, Set) else value)
-    if values.dtype == object and {bool} <= set(map(type, values.flat)) <= {
-        bool,
-        type(None),
-        float,
-    }:
-        return np.equal(values, True)
-    return values
+    kinds = set(map(type, values.flat)) if values.dtype == object else set()
+    return np.equal(values, True) if {bool} <= kinds <= {bool, type(None), float} else values
 
 
-def labelled(value: Any) -> Labelled:
+def labelled(value: Data) -> Labelled:
     """A mask, factor or other small array in memory, with whatever labels it has."""
     if isinstance(value, Labelled):
         return value
     values = _values(value)
     dims, coords = tuple(map(numbered, range(values.ndim))), []
     if is_a(value, "pandas", "Series"):
-        dims, coords = ("index",), index_coordinates(value.index, "index")
-        if value.index.nlevels == 1 and isinstance(name := value.index.name, str):
-            dims, coords = (name,), index_coordinates(value.index, name)
+        named = value.index.nlevels == 1 and isinstance(value.index.name, str)
+        dim = value.index.name if named else "index"
+        dims, coords = (dim,), index_coordinates(value.index, dim)
     elif is_a(value, "xarray", "DataArray"):
         dims, coords = tuple(map(str, value.dims)), coordinates_of(value)
     return Labelled(values, Labels(values.shape, dims, tuple(coords)))

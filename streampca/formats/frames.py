@@ -1,11 +1,12 @@
 """Frames in memory: pandas, Dask, Polars and Arrow. Their numeric columns are the features."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..errors import DataError, UnsupportedDataError
+from ..options import Data
 from ..storage.arrays import Box
 from ..storage.memory import MemoryArray, with_room_for_gaps
 from .foreign import is_a
@@ -17,7 +18,7 @@ DIMS = ("index", "column")
 SAMPLED_TEXTS = 200
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Data) -> bool:
     try:
         float(value.replace(",", ".") if isinstance(value, str) else value)
     except (TypeError, ValueError):
@@ -25,7 +26,7 @@ def _is_number(value: Any) -> bool:
     return True
 
 
-def check_is_label(column: object, values: Sequence[Any], name: str) -> None:
+def check_is_label(column: object, values: Sequence[object], name: str) -> None:
     """A column of numbers that was read as text must not pass for a label."""
     strays = [value for value in values if not _is_number(value)]
     if 2 * len(strays) < len(values):
@@ -36,21 +37,20 @@ def check_is_label(column: object, values: Sequence[Any], name: str) -> None:
         )
 
 
-def _to_numpy(frame: Any, dtype: np.dtype) -> np.ndarray:
+def _to_numpy(frame: Data, dtype: np.dtype) -> np.ndarray:
     plain = all(isinstance(each, np.dtype) for each in set(frame.dtypes))
     return frame.to_numpy(dtype) if plain else frame.to_numpy(dtype, na_value=np.nan)
 
 
 class _PandasFrame(MemoryArray):
-    def _slice(self, box: Box) -> Any:
+    def _slice(self, box: Box) -> np.ndarray:
         return _to_numpy(self.values.iloc[box], self.dtype)
 
 
-def _numeric(frame: Any, sample: Any, name: str) -> tuple[Any, np.dtype]:
+def _numeric(frame: Data, sample: Callable[[], Data], name: str) -> tuple[Data, np.dtype]:
     """A pandas or Dask frame's features, and a dtype that holds them."""
-    if all(dtype.kind in "biuf" for dtype in set(frame.dtypes)):
-        numbers = frame
-    else:
+    numbers = frame
+    if any(dtype.kind not in "biuf" for dtype in set(frame.dtypes)):
         for at, (column, dtype) in enumerate(frame.dtypes.items()):
             if dtype.kind == "c":
                 raise UnsupportedDataError(f"the column {column!r} of {name} has complex numbers")
@@ -68,16 +68,13 @@ def _numeric(frame: Any, sample: Any, name: str) -> tuple[Any, np.dtype]:
     return numbers, np.result_type(bool, *map(plain, set(numbers.dtypes)))
 
 
-def pandas_frame(frame: Any, name: str) -> Variable:
+def pandas_frame(frame: Data, name: str) -> Variable:
     numbers, dtype = _numeric(frame, lambda: frame, name)
-    coords = [
-        *index_coordinates(frame.index, DIMS[0]),
-        *index_coordinates(numbers.columns, DIMS[1]),
-    ]
+    coords = index_coordinates(frame.index, DIMS[0]) + index_coordinates(numbers.columns, DIMS[1])
     return Variable(_PandasFrame(numbers, name, dtype), DIMS, (0,), coords)
 
 
-def dask_frame(frame: Any, name: str) -> Variable:
+def dask_frame(frame: Data, name: str) -> Variable:
     import dask.array as da
     from dask import delayed
 
@@ -88,24 +85,20 @@ def dask_frame(frame: Any, name: str) -> Variable:
         da.from_delayed(delayed(_to_numpy, pure=True)(part, dtype), shape, dtype)
         for part in numbers.to_delayed()
     ]
-    coords = [_lazy_index(frame), *index_coordinates(numbers.columns, DIMS[1])]
+    index = Coordinate(DIMS[0], DIMS[:1], frame.index)  # computed only if it is to be matched
+    coords = [index, *index_coordinates(numbers.columns, DIMS[1])]
     return Variable(da.concatenate(blocks), DIMS, (0,), coords)
 
 
-def _lazy_index(frame: Any) -> Coordinate:
-    """Computed only if something is to be matched with it."""
-    return Coordinate(DIMS[0], DIMS[:1], frame.index)
-
-
 class _ArrowFrame(MemoryArray):
-    def _slice(self, box: Box) -> Any:
+    def _slice(self, box: Box) -> np.ndarray:
         import narwhals as nw
 
         target = nw.Float32 if self.dtype == np.float32 else nw.Float64
         return self.values[box[0], box[1]].select(nw.all().cast(target)).to_numpy()
 
 
-def arrow_frame(native: Any, name: str) -> Variable:
+def arrow_frame(native: Data, name: str) -> Variable:
     import narwhals as nw
 
     if is_a(native, "pyarrow", "RecordBatch"):
@@ -121,11 +114,13 @@ def arrow_frame(native: Any, name: str) -> Variable:
     return Variable(_ArrowFrame(frame[:, list(kinds)], name, dtype), DIMS, (0,), [names])
 
 
-def pandas_series(data: Any, name: str) -> Variable:
+def pandas_series(data: Data, name: str) -> Variable:
     column = labelled(data)
     labels = column.labels
     return Variable(MemoryArray(column.values, name), labels.dims, None, labels.coords)
 
 
-def dask_series(data: Any, name: str) -> Variable:
-    return Variable(data.to_dask_array(), DIMS[:1], None, [_lazy_index(data)])
+def dask_series(data: Data, name: str) -> Variable:
+    return Variable(
+        data.to_dask_array(), DIMS[:1], None, [Coordinate(DIMS[0], DIMS[:1], data.index)]
+    )

@@ -15,13 +15,11 @@ from .labels import Coordinate
 from .lookup import lookup, only
 from .variable import Variable
 
-_Group = tuple[
-    StoredArray, str | None, list[Any]
-]  # an array, its field, and the labels of its columns
+_Group = tuple[StoredArray, str | None, list[Any]]  # an array, its field, and its columns' labels
 _TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 
-def _literal(pickled: Any) -> Any:
+def _literal(pickled: object) -> Any:
     """The lists, tuples, text and numbers in a pickle, or None if it holds anything else.
 
     The opcodes are only listed, never run, so a file cannot execute code.
@@ -32,7 +30,7 @@ def _literal(pickled: Any) -> Any:
         return None
     stack: list[Any] = []
     marks: list[int] = []
-    memo: dict[Any, Any] = {}
+    memo: dict[object, object] = {}
     try:
         for opcode, argument, _ in pickletools.genops(bytes(pickled)):
             if opcode.name == "MARK":
@@ -53,7 +51,7 @@ def _literal(pickled: Any) -> Any:
     return None
 
 
-def _refuse(frame: Node, labels: Sequence[Any], kind: str) -> UnsupportedDataError:
+def _refuse(frame: Node, labels: Sequence[object], kind: str) -> UnsupportedDataError:
     return UnsupportedDataError(
         f"{frame.name}: the columns {listing(labels)} hold {kind}, not real numbers. Feed the "
         "others in as batches: streampca.fit(frame.select_dtypes('number') for frame in "
@@ -61,7 +59,7 @@ def _refuse(frame: Node, labels: Sequence[Any], kind: str) -> UnsupportedDataErr
     )
 
 
-def _table_groups(frame: Node) -> tuple[list[_Group], list[Any] | None]:
+def _table_groups(frame: Node) -> tuple[list[_Group], list[object] | None]:
     table = lookup(frame, "table")
     array = table.array()
     groups: list[_Group] = []
@@ -82,7 +80,7 @@ def _table_groups(frame: Node) -> tuple[list[_Group], list[Any] | None]:
     return groups, [label for label in axes[0][1] if label not in levels] if axes else None
 
 
-def _fixed_labels(frame: Node, key: str) -> list[Any] | None:
+def _fixed_labels(frame: Node, key: str) -> list[object] | None:
     def plain(node: Node) -> list[Any]:
         values = node.array().read_all()
         return list((as_text(values) if values.dtype.kind == "S" else values).tolist())
@@ -97,7 +95,7 @@ def _fixed_labels(frame: Node, key: str) -> list[Any] | None:
     return list(zip(*([names[code] for code in codes] for names, codes in levels), strict=True))
 
 
-def _fixed_groups(frame: Node) -> tuple[list[_Group], list[Any] | None]:
+def _fixed_groups(frame: Node) -> tuple[list[_Group], list[object] | None]:
     groups: list[_Group] = []
     for block in range(int(frame.attr("nblocks") or 0)):
         node = lookup(frame, f"block{block}_values")
@@ -127,7 +125,7 @@ def _row_labels(frame: Node) -> list[Coordinate]:
     return [Coordinate("index", ("index",), node.array(), attrs, member)]
 
 
-def _in_order(frame: Node, groups: list[_Group], columns: list[Any] | None) -> StoredArray:
+def _in_order(frame: Node, groups: list[_Group], columns: list[object] | None) -> StoredArray:
     """The blocks joined, with each column where the DataFrame had it."""
     stored = [label for _, _, labels in groups for label in labels]
     places = {label: place for place, label in enumerate(columns or ())}

@@ -23,7 +23,7 @@ class Coordinate:
 
     name: str
     dims: tuple[str, ...]
-    values: Any  # a stored StoredArray, or anything that NumPy converts
+    values: Any  # a StoredArray, or anything that NumPy converts
     attrs: dict[str, str] = field(default_factory=dict)
     member: str | None = None  # the field of a compound array
     categories: StoredArray | None = None  # what `values` index
@@ -193,7 +193,7 @@ class Labelled:
     values: np.ndarray
     labels: Labels
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype, copy=copy)
 
     def __len__(self) -> int:

@@ -1,9 +1,9 @@
 """What a convention finds, and the look-ups that all of them share."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..errors import DataError, NotFoundError, listing
 from ..storage.arrays import StoredArray
@@ -92,5 +92,5 @@ def index(dim: str, size: int, *candidates: Node | None) -> list[Coordinate]:
     return [Coordinate(dim, (dim,), node.array()) for node in fitting[:1]]
 
 
-def is_true(value: Any) -> bool:
+def is_true(value: ArrayLike | None) -> bool:
     return value is not None and bool(np.all(value))

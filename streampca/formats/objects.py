@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -30,22 +29,20 @@ _DECODED = {"_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsig
 class _Tensor(MemoryArray):
     """Converted a box at a time, since NumPy has no bfloat16 and the tensor may be on a GPU."""
 
-    def _slice(self, box: Box) -> Any:
+    def _slice(self, box: Box) -> np.ndarray:
         values = self.values[box].cpu()
         return (values.float() if self.dtype == np.float32 else values).numpy()
 
 
-def torch_tensor(tensor: Any, name: str) -> Variable:
+def torch_tensor(tensor: Data, name: str) -> Variable:
     torch = sys.modules["torch"]
     tensor = tensor.detach()
     if tensor.layout != torch.strided:
         from scipy.sparse import coo_array
 
         entries = tensor.to_sparse_coo().coalesce().cpu()
-        matrix = coo_array(
-            (entries.values().double().numpy(), tuple(entries.indices().numpy())), tensor.shape
-        )
-        return Variable(_sparse(matrix, name))
+        values, places = entries.values().double().numpy(), tuple(entries.indices().numpy())
+        return scipy_matrix(coo_array((values, places), tensor.shape), name)
     if not tensor.is_floating_point():
         return Variable(_Tensor(tensor, name, torch.empty(0, dtype=tensor.dtype).numpy().dtype))
     dtype = np.float64 if tensor.dtype == torch.float64 else np.float32
@@ -57,21 +54,21 @@ class _NetcdfVariable(MemoryArray):
 
     lock = threading.Lock()
 
-    def _slice(self, box: Box) -> Any:
+    def _slice(self, box: Box) -> np.ndarray:
         with self.lock:
             return self.values[box].astype(float)
 
 
-def _sparse(matrix: Any, name: str) -> SparsePart:
+def scipy_matrix(matrix: Data, name: str) -> Variable:
     if len(matrix.shape) != 2:
         raise DataError(f"{name} is sparse with shape {matrix.shape}; it needs two axes")
     if getattr(matrix, "format", "") not in ("csr", "csc"):
         matrix = matrix.tocsr()
     arrays = (MemoryArray(values, name) for values in (matrix.data, matrix.indices, matrix.indptr))
-    return SparsePart(name, matrix.shape, matrix.format == "csr", *arrays)
+    return Variable(SparsePart(name, matrix.shape, matrix.format == "csr", *arrays))
 
 
-def _named(keys: Sequence[str], get: Callable[[str], Any], dataset: str | None, name: str) -> str:
+def _named(keys: Sequence[str], get: Callable[[str], Data], dataset: str | None, name: str) -> str:
     """`dataset` if it is among the keys, or else the only key."""
     if dataset in keys or (dataset is None and len(keys) == 1):
         return dataset or keys[0]
@@ -81,7 +78,7 @@ def _named(keys: Sequence[str], get: Callable[[str], Any], dataset: str | None, 
     raise DatasetNotFoundError(f"{name} has no dataset {dataset!r}; it has {shapes}")
 
 
-def _encoding(array: Any, name: str) -> Encoding | None:
+def _encoding(array: Data, name: str) -> Encoding | None:
     """What xarray has left to decode. Arithmetic keeps the attributes, but not the `encoding`."""
     attrs, done = dict(array.attrs), array.encoding
     as_read, netcdf = "dtype" in done, "source" in done and "chunks" not in done
@@ -102,7 +99,7 @@ def _encoding(array: Any, name: str) -> Encoding | None:
     return stored.after_scaling(array.dtype) if stored and stored.masks else None
 
 
-def data_array(array: Any, name: str) -> Variable:
+def data_array(array: Data, name: str) -> Variable:
     dims, coords = tuple(map(str, array.dims)), coordinates_of(array)
     return Variable(
         # A variable that is still on disk is sliced first and loaded after.
@@ -116,7 +113,7 @@ def data_array(array: Any, name: str) -> Variable:
     )
 
 
-def xarray_dataset(data: Any, dataset: str | None, name: str) -> Variable:
+def xarray_dataset(data: Data, dataset: str | None, name: str) -> Variable:
     helpers = {key for v in data.variables.values() for key in helper_names(v.attrs.get)}
     numeric = {str(key): v for key, v in data.data_vars.items() if v.dtype.kind in "biuf"}
     keys = [
@@ -128,10 +125,10 @@ def xarray_dataset(data: Any, dataset: str | None, name: str) -> Variable:
 
 
 def anndata(
-    adata: Any, dataset: str | None, name: str, find: Callable[[Data, None, str], Variable | None]
+    adata: Data, dataset: str | None, name: str, find: Callable[[Data, None, str], Variable | None]
 ) -> Variable:
     @cache
-    def get(key: str) -> Any:
+    def get(key: str) -> Data:
         """Only on demand, since a view copies each matrix that is asked for."""
         slot, _, inner = key.partition("/")
         return adata.raw.X if slot == "raw" else getattr(adata, slot)[inner] if inner else adata.X
@@ -169,10 +166,6 @@ def numpy_array(data: Data, name: str) -> Variable:
     masked = isinstance(data, np.ndarray) and hasattr(data, "mask")
     values = stored or MemoryArray(data if masked else np.asarray(data), name)
     return Variable(values, files=files_behind(data) if isinstance(data, np.ndarray) else ())
-
-
-def scipy_matrix(data: Data, name: str) -> Variable:
-    return Variable(_sparse(data, name))
 
 
 def dask_array(data: Data, name: str) -> Variable:

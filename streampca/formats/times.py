@@ -36,7 +36,8 @@ def in_common_unit(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray
     if unit is None:
         return a, b
     half = np.timedelta64(500, "us" if unit == "M8[ms]" else "ns")
-    a, b = (
-        t.astype(unit) if np.can_cast(t.dtype, unit) else (t + half).astype(unit) for t in (a, b)
-    )
-    return a, b
+
+    def rounded(times: np.ndarray) -> np.ndarray:
+        return (times if np.can_cast(times.dtype, unit) else times + half).astype(unit, copy=False)
+
+    return rounded(a), rounded(b)

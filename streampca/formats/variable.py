@@ -14,13 +14,13 @@ from .labels import Coordinate
 class Variable:
     """An array, in the axis order that its users know, with what the format says about it."""
 
-    values: Any  # an Array, a SparsePart or a Dask array
+    values: Any  # a StoredArray, a SparsePart or a Dask array
     dims: tuple[str, ...] | None = None
     sample_axes: tuple[int, ...] | None = None
     coords: Sequence[Coordinate] = ()
     flags: Sequence[Coordinate] = ()
     encoding: Encoding | None = None
-    epsilon: float | None = None
+    epsilon: float = 0.0
     files: tuple[str, ...] = ()
     quantity: Mapping[str, str] = field(default_factory=dict)
     columns: np.ndarray | None = None  # those of a stored matrix that are the data, rising

@@ -1,6 +1,6 @@
 """Matching two labelled things. Position is used only where one of them has no labels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -17,27 +17,53 @@ def _is_count(keys: Array) -> bool:
     return keys.dtype.kind in "iu" and np.array_equal(keys, np.arange(len(keys)))
 
 
-def _codes(own: Array, wanted: Array) -> tuple[Array, Array]:
-    """Integers that are equal where the labels are; -1 for a wanted label that `own` lacks."""
+def _coded(own: Array) -> tuple[Array, Callable[[Array], Array]]:
+    """Integers that are equal where the labels are, and a look-up that gives -1 for others."""
     if own.dtype == object:
         table: dict[str, int] = {}
         codes = np.array([table.setdefault(key, len(table)) for key in own], np.intp)
-        return codes, np.array([table.get(key, -1) for key in wanted], np.intp)
+        return codes, lambda wanted: np.array([table.get(key, -1) for key in wanted], np.intp)
     distinct, codes = np.unique(own, return_inverse=True)
-    above = np.minimum(distinct.searchsorted(wanted), len(distinct) - 1)
-    below = np.maximum(above - 1, 0)
-    near = [same_labels(distinct[at], wanted) for at in (above, below)]
-    return codes, np.where(near[0], above, np.where(near[1], below, -1))
+
+    def look_up(wanted: Array) -> Array:
+        above = np.minimum(distinct.searchsorted(wanted), len(distinct) - 1)
+        below = np.maximum(above - 1, 0)
+        near = [same_labels(distinct[at], wanted) for at in (above, below)]
+        return np.where(near[0], above, np.where(near[1], below, -1))
+
+    return codes, look_up
 
 
-def positions(own: Sequence[Array], wanted: Sequence[Array], where: str, what: str) -> Array:
+class _Index:
+    """Labels that are sorted or hashed once, to be searched many times."""
+
+    def __init__(self, own: Sequence[Array]) -> None:
+        self._size, self._levels = len(own[0]), []
+        joint = np.zeros(self._size, np.intp)
+        for keys in own if self._size else ():
+            codes, in_level = _coded(keys)
+            joint, in_joint = _coded(joint * self._size + codes)
+            self._levels.append((in_level, in_joint))
+        _, self.first, self.counts = np.unique(joint, return_index=True, return_counts=True)
+
+    def codes(self, wanted: Sequence[Array]) -> Array:
+        """Where each label is in `first` and `counts`; -1 if it is absent."""
+        joint = np.full(len(wanted[0]), 0 if self._size else -1, np.intp)
+        for (in_level, in_joint), keys in zip(self._levels, wanted, strict=False):
+            codes = in_level(keys)
+            joint = in_joint(np.where((joint < 0) | (codes < 0), -1, joint * self._size + codes))
+        return joint
+
+
+Indexes = dict[tuple[object, ...], _Index]  # by the coordinates and the dtypes of their keys
+
+
+def positions(
+    own: Sequence[Array] | _Index, wanted: Sequence[Array], where: str, what: str
+) -> Array:
     """Where each wanted label is among one's own. A label has a value in each of the arrays."""
-    mine, theirs = np.zeros(len(own[0]), np.intp), np.zeros(len(wanted[0]), np.intp)
-    theirs -= not len(mine)
-    for level in zip(own, wanted, strict=True) if len(mine) else ():
-        codes, sought = _codes(*level)
-        sought = np.where((theirs < 0) | (sought < 0), -1, theirs * len(mine) + sought)
-        mine, theirs = _codes(mine * len(mine) + codes, sought)
+    index = own if isinstance(own, _Index) else _Index(own)
+    theirs = index.codes(wanted)
 
     def shown(flagged: Array) -> str:
         places = np.flatnonzero(flagged)[:11]
@@ -47,15 +73,20 @@ def positions(own: Sequence[Array], wanted: Sequence[Array], where: str, what: s
         raise DataError(
             f"{where} lacks {absent.sum()} of the {what} that are needed: {shown(absent)}"
         )
-    if (repeated := np.bincount(mine, minlength=1)[theirs] > 1).any():
+    if (repeated := index.counts[theirs] > 1).any():
         raise DataError(
             f"{where} has several {what} named {shown(repeated)}; make the names unique"
         )
-    return np.argsort(mine)[np.sort(mine).searchsorted(theirs)]
+    return index.first[theirs]
 
 
 def _lookup(
-    own: Sequence[Coordinate], theirs: Sequence[Coordinate], target: Labels, where: str, what: str
+    own: Sequence[Coordinate],
+    theirs: Sequence[Coordinate],
+    target: Labels,
+    where: str,
+    what: str,
+    indexes: Indexes,
 ) -> Array | None:
     """The position along one axis for each of the target's cells; None if it has no labels."""
     if not own or len(own) != len(theirs):
@@ -73,18 +104,22 @@ def _lookup(
     same_size = len(mine[0]) == len(wanted[0])
     if same_size and all(at is None for at in map(first_difference, mine, wanted)):
         return np.arange(len(mine[0])).reshape(spread[0].shape)
-    found = positions(mine, wanted, where, what)
+    key = (*own, *(keys.dtype for keys in mine))
+    indexes[key] = indexes.get(key) or _Index(mine)
+    found = positions(indexes[key], wanted, where, what)
     if same_size and len(np.unique(found)) < len(found):
         raise DataError(f"the {what} have labels that repeat, unlike {where}{BY_POSITION}")
     return found.reshape(spread[0].shape)
 
 
-def align(given: Labels, target: Labels, where: str, what: str) -> Array | None:
+def align(
+    given: Labels, target: Labels, where: str, what: str, indexes: Indexes | None = None
+) -> Array | None:
     """For each cell of `target` in C order, the flat position of the same cell in `given`.
 
     `given` may have its axes and labels in another order, have further labels, and lack axes,
     along which it is repeated. None means that only position can match the two. In messages,
-    `where` names `given`, and `what` the target's cells.
+    `where` names `given`, and `what` the target's cells. `indexes` keeps work for the next call.
     """
     flat, found = np.zeros((1,) * len(target.shape), np.intp), False
     single = len(given.dims) == len(target.dims) == 1
@@ -92,7 +127,7 @@ def align(given: Labels, target: Labels, where: str, what: str) -> Array | None:
         own, axis = given.index(dim), target.dims[0] if single else dim
         named = [each for c in own if (each := target.coordinate(c.name)) and each.dims]
         theirs = named if own and len(named) == len(own) else target.index(axis)
-        places = _lookup(own, theirs, target, where, what)
+        places = _lookup(own, theirs, target, where, what, {} if indexes is None else indexes)
         if places is None:
             if single or not (given.has_named_axes and target.has_named_axes):
                 return None
@@ -109,7 +144,7 @@ def align(given: Labels, target: Labels, where: str, what: str) -> Array | None:
 
 def _counts_rows(labels: Labels) -> bool:
     index = labels.index(labels.dims[0]) if len(labels.dims) == 1 else ()
-    return len(index) == 1 and _is_count(index[0].load())
+    return len(index) == 1 and _is_count(index[0].keys)
 
 
 class Follower:
@@ -121,16 +156,18 @@ class Follower:
         self._seen, self._parts = 0, 0
         self._taken: Array | None = None  # by label
         self._in_step = self._numbered = False
+        self._counts_rows = _counts_rows(labels)
+        self._indexes: Indexes = {}
 
     def rows_for(self, part: Labels) -> range | Array:
         start, self._seen, self._parts = self._seen, self._seen + part.size, self._parts + 1
         following = range(start, self._seen)
         # Each of several frames may number its rows from 0, which then labels nothing.
-        if self._taken is None and _counts_rows(self.labels) and _counts_rows(part):
+        if self._taken is None and self._counts_rows and _counts_rows(part):
             self._numbered = True
         elif self._continues(part, following):
             pass
-        elif (rows := align(self.labels, part, self.name, "samples")) is not None:
+        elif (rows := align(self.labels, part, self.name, "samples", self._indexes)) is not None:
             return self._take(rows)
         else:
             self._in_step = True

@@ -2,7 +2,6 @@
 
 import math
 from numbers import Integral
-from typing import Any
 
 from ..errors import DataError, OptionError
 from ..formats.labels import Labels, numbered
@@ -14,7 +13,7 @@ def _others(labels: Labels, axes: Axes) -> Axes:
     return tuple(axis for axis in range(len(labels.dims)) if axis not in axes)
 
 
-def given(choice: Any, labels: Labels, name: str) -> Axes:
+def given(choice: object, labels: Labels, name: str) -> Axes:
     """The axes that `sample_axes` names."""
     dims, axes = labels.dims, []
     for axis in choice if isinstance(choice, list | tuple) else [choice]:

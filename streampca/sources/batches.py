@@ -4,36 +4,36 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from numbers import Integral
 
 import numpy as np
 
 from ..errors import DataError, OptionError
 from ..formats.foreign_labels import labelled
 from ..formats.labels import Labels
-from ..options import ReadOptions
+from ..options import DEFAULT_READING, Data, ReadOptions
 from .alignment import Follower
 from .lazy import counted
 from .selections import as_array
 from .source import Source
 
 # Opens a batch, given its number and the features of the first.
-Opener = Callable[[Any, int, ReadOptions, Labels | None], Source]
+Opener = Callable[[Data, int, ReadOptions, Labels | None], Source]
 
 
-class _Feed:
+class Feed:
     """The batches as they were given. A look at the first does not use it up."""
 
-    def __init__(self, batches: Iterable[Any]) -> None:
+    def __init__(self, batches: Iterable[Data]) -> None:
         self._batches, self._read = iter(batches), False
 
     @cached_property
-    def first(self) -> Any:
+    def first(self) -> Data:
         for batch in self._batches:
             return batch
         raise DataError("the iterable has no batches; an iterator can be read only once")
 
-    def rest(self) -> Iterator[Any]:
+    def rest(self) -> Iterator[Data]:
         if self._read:
             raise DataError(
                 "these batches have been read already; an iterator can be read only once"
@@ -44,16 +44,29 @@ class _Feed:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Batches:
-    """`choices` are the values of `samples`, each counted along what the last one left."""
+    """An iterable of batches that has been opened. It can be read only once.
 
-    feed: _Feed
+    `streampca.open` returns one for an iterator. Its attributes are those of the first batch, which
+    asking for them does not use up. Iterating yields each batch as a `Source`.
+
+    Attributes
+    ----------
+    shape : tuple of (None, int)
+        The number of samples, which is unknown, and the number of features, d.
+    feature_shape : tuple of int
+        The axes that were flattened into d.
+    feature_names : ndarray of str, of shape (d,), or None
+        The names of the features, if the first batch has them.
+
+    See Also
+    --------
+    Source : Data that can be read any number of times.
+    """
+
+    feed: Feed
     opener: Opener
-    options: ReadOptions
-    choices: tuple[Any, ...] = ()
-
-    @classmethod
-    def of(cls, batches: Iterable[Any], opener: Opener, options: ReadOptions) -> "Batches":
-        return cls(_Feed(batches), opener, ReadOptions()).reopened(opener, options)
+    options: ReadOptions = DEFAULT_READING
+    choices: tuple[object, ...] = ()  # each `samples`, counted along what the last one left
 
     def reopened(self, opener: Opener, options: ReadOptions) -> "Batches":
         """The same batches, with further options."""
@@ -79,17 +92,15 @@ class Batches:
         return self.head.feature_names
 
     def __iter__(self) -> Iterator[Source]:
-        later = enumerate(self.feed.rest(), 1)
-        sources: Iterator[Source] = itertools.chain(
-            [self.head],
-            (self.opener(batch, at, self.options, self.head.features) for at, batch in later),
-        )
+        rest = enumerate(self.feed.rest(), 1)
+        later = (self.opener(batch, at, self.options, self.head.features) for at, batch in rest)
+        sources: Iterator[Source] = itertools.chain([self.head], later)
         for samples in self.choices:
             sources = _chosen(sources, samples)
         return sources
 
 
-def _chosen(sources: Iterator[Source], samples: Any) -> Iterator[Source]:
+def _chosen(sources: Iterator[Source], samples: object) -> Iterator[Source]:
     """Each batch, with `samples` counted along the whole stream."""
     if isinstance(samples, str):
         yield from (source.select(samples) for source in sources)
@@ -106,16 +117,20 @@ def _chosen(sources: Iterator[Source], samples: Any) -> Iterator[Source]:
     for source in map(counted, sources):
         yield source.select(_within(samples, seen, source.shape[0]))
         seen += source.shape[0]
-    if not isinstance(samples, slice) and (
-        len(samples) != seen if samples.dtype == bool else samples.max(initial=-1) >= seen
-    ):
+    if isinstance(samples, slice):
+        return
+    if len(samples) != seen if samples.dtype == bool else samples.max(initial=-1) >= seen:
         raise OptionError(f"samples does not fit the {seen} rows that the batches had")
 
 
-def _within(samples: Any, start: int, count: int) -> Any:
+def _counts_forwards(samples: slice) -> bool:
+    bounds = (end for end in (samples.start, samples.stop, samples.step) if end is not None)
+    return samples.step != 0 and all(isinstance(end, Integral) and int(end) >= 0 for end in bounds)
+
+
+def _within(samples: slice | np.ndarray, start: int, count: int) -> slice | np.ndarray:
     """The part of a selection that falls on `count` rows of a stream."""
-    is_slice = isinstance(samples, slice)
-    if is_slice and min(samples.start or 0, samples.stop or 0, samples.step or 0) >= 0:
+    if isinstance(samples, slice) and _counts_forwards(samples):
         rows = range(start + count)[samples]
         rows = rows[len(range(start)[samples]) :]
         return slice(rows.start - start, rows.stop - start, rows.step) if rows else slice(0, 0)

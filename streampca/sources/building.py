@@ -44,14 +44,13 @@ class Layout(NamedTuple):
 def _of_part(part: Part, variable: Variable, layout: Layout) -> Source:
     if variable.encoding or variable.columns is not None:
         part = DecodedPart(part, variable.encoding, variable.columns)
-    return StoredSource([part], [layout.samples], layout.features)
+    return StoredSource([part], [layout.samples], layout.features, epsilon=variable.epsilon)
 
 
 def _dense(variable: Variable, layout: Layout, options: ReadOptions) -> Source:
     guarded = layout.rows if options.unwritten == "error" else None
-    return _of_part(
-        DensePart(variable.values, layout.rows, layout.columns, guarded), variable, layout
-    )
+    part = DensePart(variable.values, layout.rows, layout.columns, guarded)
+    return _of_part(part, variable, layout)
 
 
 def _sparse(variable: Variable, layout: Layout, options: ReadOptions) -> Source:
@@ -96,7 +95,7 @@ def _check_real(dtype: np.dtype, name: str) -> None:
     )
 
 
-def _sample_axes(variable: Variable, labels: Labels, request: Request, name: str) -> axes.Axes:
+def _sample_axes(variable: Variable, labels: Labels, request: Request, name: str) -> Axes:
     if request.options.sample_axes is not None:
         return axes.given(request.options.sample_axes, labels, name)
     if request.beside is not None:
@@ -121,9 +120,8 @@ def source_of(variable: Variable, request: Request) -> Source:
     labels = Labels(shape, dims, tuple(variable.coords), tuple(variable.flags), variable.quantity)
     rows = _sample_axes(variable, labels, request, name)
     columns = axes.of_features(labels, rows, request.expected)
-    layout = Layout(
-        rows, columns, labels.part(rows) if rows else labels.scalars(), labels.part(columns)
-    )
+    samples = labels.part(rows) if rows else labels.scalars()
+    layout = Layout(rows, columns, samples, labels.part(columns))
     if not layout.features.size:
         raise DataError(f"{name} has shape {shape}, which leaves no features")
     if options.missing_values is not None:
@@ -136,4 +134,4 @@ def source_of(variable: Variable, request: Request) -> Source:
             f"missing_values has 0, but {name} is sparse, and the entries that it leaves "
             "out are values of 0; make it dense if they are gaps"
         )
-    return source.changed(epsilon=variable.epsilon, files=variable.files, logged=variable.logged)
+    return source.changed(files=variable.files, logged=variable.logged)

@@ -1,11 +1,10 @@
 """Reading one source in step with another."""
 
 from contextlib import closing
-from typing import Any
 
 import numpy as np
 
-from ..kernels.blocks import Block, to_dense
+from ..kernels.blocks import Block, Blocks, to_dense
 from ..kernels.workspace import Workspace
 from ..storage.arrays import ReadCounts
 from ..storage.parts import Limits, count_before, index_from
@@ -18,7 +17,7 @@ class Cursor:
     def __init__(self, source: Source, limits: Limits) -> None:
         self.source = source
         self.limits = Limits(limits.block_rows, max(limits.block_rows, source.band_rows))
-        self._blocks: Any = None
+        self._blocks: Blocks | None = None
         self._held: Block | None = None
 
     def beside(self, block: Block) -> np.ndarray:
@@ -31,9 +30,8 @@ class Cursor:
             self._blocks = self.source.blocks(span, self.limits, Workspace(), ReadCounts())
         out, done = np.empty((len(rows), self.source.shape[1])), 0
         while done < len(rows):
-            while (
-                self._held is None or self._held.position + len(self._held) <= offset + rows[done]
-            ):
+            wanted = offset + rows[done]
+            while self._held is None or self._held.position + len(self._held) <= wanted:
                 self._held = next(self._blocks)
             start = self._held.position - offset
             stop = count_before(rows, start + len(self._held))

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from ..errors import DataError, OptionError
 from ..formats.foreign_labels import labelled
 from ..formats.labels import Labelled, Labels
-from ..options import Step
+from ..options import Data, Step
 from ..storage.nodes import as_text
 from .alignment import align, positions
 from .selections import as_array, flag, selection
@@ -19,7 +18,7 @@ from .steps import Steps
 Array = np.ndarray
 
 
-def _broadcast(value: Any, labels: Labels, option: str) -> Array:
+def _broadcast(value: Data, labels: Labels, option: str) -> Array:
     """One value for each feature, from an array over all or some of the feature axes."""
     given = labelled(value)
     values = given.values
@@ -46,7 +45,7 @@ def _flagged(name: str, source: Source) -> Array:
     return mask
 
 
-def _chosen(choice: Any, source: Source, labels: Labels) -> Array:
+def _chosen(choice: Data, source: Source, labels: Labels) -> Array:
     values = labelled(choice).values
     if isinstance(choice, str):
         chosen = np.flatnonzero(_flagged(choice, source))
@@ -79,7 +78,7 @@ class Features:
     factor: Array | None = None
 
     @classmethod
-    def of(cls, source: Source, choice: Any, factor: Any) -> "Features":
+    def of(cls, source: Source, choice: Data, factor: Data) -> "Features":
         features = cls(source.features.loaded())
         if choice is not None:
             chosen = _chosen(choice, source, features.labels)
@@ -116,11 +115,8 @@ class Features:
     def columns_in(self, source: Source, needed: Array | None) -> Array | None:
         """Where the `needed` features (None for all) are in other data, by label if possible."""
         own, theirs = self.labels, source.features
-        if (
-            own.shape == theirs.shape
-            and len(own.shape) == 1
-            and not (theirs.coords or theirs.quantity)
-        ):
+        unlabelled = not (theirs.coords or theirs.quantity)
+        if unlabelled and own.shape == theirs.shape and len(own.shape) == 1:
             return needed
         theirs = theirs.loaded()
         if difference := own.other_quantity(theirs):
@@ -177,10 +173,8 @@ class Features:
             return f"features: they have {difference}"
         if difference := self.labels.other_quantity(other.labels):
             return difference
-        for name, mine, theirs in (
-            ("features", self.chosen, other.chosen),
-            ("feature_factor", self.factor, other.factor),
-        ):
+        pairs = (self.chosen, other.chosen), (self.factor, other.factor)
+        for name, (mine, theirs) in zip(("features", "feature_factor"), pairs, strict=True):
             if not np.array_equal(np.asarray(mine, float), np.asarray(theirs, float), True):
                 return name
         return None

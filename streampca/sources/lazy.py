@@ -3,36 +3,36 @@
 import math
 import os
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..errors import DataError, NotFoundError
 from ..formats.encoding import Encoding
 from ..kernels.blocks import Blocks, Matrix, as_matrix
 from ..kernels.dense import row_slices
 from ..kernels.workspace import Workspace
+from ..options import Data
 from ..storage.arrays import ReadCounts
 from ..storage.locations import LocalLocation
 from ..storage.memory import unmasked, with_room_for_gaps
 from ..storage.parts import Limits
-from .source import Source, Span
+from .source import Inputs, Source, Span
 
 
 @dataclass(eq=False, repr=False)
 class LazySource(Source):
     """`array` has its `sample_ndim` sample axes first. A unit is a row of its chunks."""
 
-    array: Any = None
+    array: Data = None
     sample_ndim: int = 1
     encoding: Encoding | None = None
     # What tasks need to know of the array, which does not travel with them:
     starts: np.ndarray | None = field(init=False)  # each unit's first row and the end, if known
     units: int = field(init=False)
-    meta: Any = field(init=False)  # an empty chunk
     stores: list[str] = field(init=False)  # the Zarr folders that it is read from
 
     def __post_init__(self) -> None:
@@ -41,55 +41,28 @@ class LazySource(Source):
         inner = math.prod(self.array.shape[1 : self.sample_ndim])
         starts = inner * np.cumsum([0, *self.array.chunks[0]])
         self.starts = None if np.isnan(starts[-1]) else starts.astype(int)
-        self.units, self.meta = len(starts) - 1, self.array._meta
+        self.stored_rows = None if self.starts is None else int(starts[-1])
+        self.band_rows = 1 if self.starts is None else int(np.diff(starts).max(initial=1))
+        self.name, self.units = "the Dask array", len(starts) - 1
+        self.encodings = [self.encoding] if self.encoding else []
+        # A chunk may be masked or hold NaN, whatever dtype the array declares.
+        self.dtype = self.encoding.dtype if self.encoding else with_room_for_gaps(self.array.dtype)
+        self.rounding = float(np.finfo(self.dtype).eps) if self.dtype.kind == "f" else 0.0
+        self.sparse = not isinstance(self.array._meta, np.ndarray)
+        # Zero while the length is unknown. Sparse chunks are counted at their full size.
+        self.stored_values = int((self.stored_rows or 0) * self.features.size)
+        bytes_per_value = 0.5 if self.sparse else self.dtype.itemsize
+        self.seconds_per_pass = 1e-9 * self.stored_values * bytes_per_value
         self.stores = list(filter(os.path.isdir, self.files))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Tasks get their chunks as arguments, and must not carry the whole graph as well."""
         own = {each.name: getattr(self, each.name) for each in fields(self)}
         return own | {"array": None, "sample_labels": ()}
 
     @property
-    def name(self) -> str:
-        return "the Dask array"
-
-    @cached_property
-    def dtype(self) -> np.dtype:
-        """A chunk may be masked or hold NaN, whatever dtype the array declares."""
-        return self.encoding.dtype if self.encoding else with_room_for_gaps(self.meta.dtype)
-
-    @property
-    def encodings(self) -> list[Encoding]:
-        return [self.encoding] if self.encoding else []
-
-    @cached_property
-    def band_rows(self) -> int:
-        return 1 if self.starts is None else int(np.diff(self.starts).max(initial=1))
-
-    @property
-    def stored_rows(self) -> Any:
-        return None if self.starts is None else int(self.starts[-1])
-
-    @property
-    def sample_shape(self) -> tuple[Any, ...]:
+    def sample_shape(self) -> tuple[int | None, ...]:
         return (None,) if self.stored_rows is None else super().sample_shape
-
-    @property
-    def rounding(self) -> float:
-        return float(np.finfo(self.dtype).eps) if self.dtype.kind == "f" else 0.0
-
-    @property
-    def sparse(self) -> bool:
-        return not isinstance(self.meta, np.ndarray)
-
-    @property
-    def stored_values(self) -> int:
-        """Zero while the length is unknown. Sparse chunks are counted at their full size."""
-        return int((self.stored_rows or 0) * self.shape[1])
-
-    @property
-    def seconds_per_pass(self) -> float:
-        return 1e-9 * self.stored_values * (0.5 if self.sparse else self.dtype.itemsize)
 
     def counted(self) -> "LazySource":
         """With a known length, which takes a pass if it is not."""
@@ -104,7 +77,7 @@ class LazySource(Source):
         values = self._matrix(self.array.compute())
         return values if self.chosen is None else values[self.rows_in_order()]
 
-    def select(self, samples: Any) -> Source:
+    def select(self, samples: object) -> Source:
         return Source.select(self.counted(), samples)
 
     def transposed(self) -> Source:
@@ -120,7 +93,7 @@ class LazySource(Source):
             sample_ndim=len(axes) - self.sample_ndim,
         )
 
-    def fingerprint(self) -> Iterator[Any]:
+    def fingerprint(self) -> Iterator[object]:
         yield self.array.name, self.sample_ndim, self.chosen
         yield from (encoding.marks for encoding in self.encodings if encoding.given)
         # An array's name tells where it is read from, but not what is stored there now.
@@ -137,26 +110,26 @@ class LazySource(Source):
         return unit
 
     @cached_property
-    def rows_of_chunks(self) -> Any:
+    def rows_of_chunks(self) -> Data:
         return self.array.rechunk(dict.fromkeys(range(1, self.array.ndim), -1), method="tasks")
 
-    def inputs(self, span: Span) -> list[Any]:
+    def inputs(self, span: Span) -> list[Hashable]:
         array = self.rows_of_chunks
         return [(array.name, unit, *[0] * (array.ndim - 1)) for unit in range(*span)]
 
     @cached_property
-    def _optimised(self) -> dict[Any, Any]:
+    def _optimised(self) -> dict[Hashable, object]:
         array = self.rows_of_chunks
         return dict(array.__dask_optimize__(array.__dask_graph__(), array.__dask_keys__()))
 
-    def graph(self) -> dict[Any, Any]:
+    def graph(self) -> dict[Hashable, object]:
         return self._optimised
 
     def read_bytes(self, limits: Limits, threads: int) -> int:
         """A row of chunks, the chunks it was joined from, and the next ones on their way."""
         return 0 if self.sparse else 3 * self.band_rows * self.shape[1] * self.dtype.itemsize
 
-    def _matrix(self, chunk: Any, rows: int | None = None) -> Matrix:
+    def _matrix(self, chunk: Data, rows: int | None = None) -> Matrix:
         """A chunk as samples × features. Dask does not check that it is what was declared."""
         sparse = hasattr(chunk, "tocsr")
         values = chunk if sparse else unmasked(chunk)
@@ -174,12 +147,7 @@ class LazySource(Source):
         return self.encoding.decode(values) if self.encoding else values
 
     def blocks(
-        self,
-        span: Span,
-        limits: Limits,
-        space: Workspace,
-        tally: ReadCounts,
-        inputs: Sequence[Any] = (),
+        self, span: Span, limits: Limits, space: Workspace, tally: ReadCounts, inputs: Inputs = ()
     ) -> Blocks:
         for store in self.stores:
             if not os.path.isdir(store):  # zarr-python then makes up chunks of the fill value
@@ -195,7 +163,7 @@ class LazySource(Source):
                 if len(block := self.in_use(data[piece], origin, first + piece.start, 0)):
                     yield block
 
-    def map(self, function: Callable[..., np.ndarray], width: int, dtype: Any) -> Any:
+    def map(self, function: Callable[..., np.ndarray], width: int, dtype: DTypeLike) -> Data:
         """A lazy array of `function(span, chunk)`: `width` values for each row in use."""
         import dask.array as da
         from dask.highlevelgraph import HighLevelGraph

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from ..formats.registry import find_variable
 from ..options import DEFAULT_READING, Data, ReadOptions
 from ..storage.files import locate
 from ..storage.locations import Location
-from .batches import Batches
+from .batches import Batches, Feed
 from .building import Request, source_of
 from .source import Source
 from .stacking import stack
@@ -36,7 +35,7 @@ def _is_plain(data: Data, request: Request) -> bool:
     return fits and data.size > 0 and request.options is DEFAULT_READING and not request.beside
 
 
-def _is_rows(data: Sequence[Any]) -> bool:
+def _is_rows(data: Sequence[Data]) -> bool:
     """Whether a list is numbers, or rows of numbers, and not a list of files or batches."""
     first = data[0]
     if isinstance(first, list | tuple):
@@ -44,7 +43,7 @@ def _is_rows(data: Sequence[Any]) -> bool:
     return not isinstance(first, str) and (np.isscalar(first) or getattr(first, "ndim", None) == 1)
 
 
-def _from_rows(rows: Sequence[Any], name: str) -> Any:
+def _from_rows(rows: Sequence[Data], name: str) -> Data:
     if is_a(rows[0], "pandas", "Series"):  # whose entries go by name
         return sys.modules["pandas"].DataFrame(list(rows))
     masked = any(is_a(row, "numpy.ma", "MaskedArray") for row in rows)
@@ -72,7 +71,7 @@ def _files(locations: Sequence[Location], request: Request) -> list[Source]:
     return found
 
 
-def _sources(data: Any, request: Request, name: str) -> list[Source] | None:
+def _sources(data: Data, request: Request, name: str) -> list[Source] | None:
     if isinstance(data, Source):
         if given := request.options.of_opening():
             raise OptionError(f"the source is already open; pass {given[0]} to streampca.open")
@@ -87,9 +86,7 @@ def _sources(data: Any, request: Request, name: str) -> list[Source] | None:
             if all(isinstance(item, str | os.PathLike) for item in data):
                 options = request.options.storage_options
                 return _files([each for item in data for each in locate(item, options)], request)
-            return [
-                open_source(item, request, f"item {at}", whole=True) for at, item in enumerate(data)
-            ]
+            return [open_source(x, request, f"item {at}", whole=True) for at, x in enumerate(data)]
         data = _from_rows(data, name)
     variable = find_variable(data, request.options.dataset, name)
     return [source_of(variable, request)] if variable else None
@@ -99,15 +96,13 @@ def _without_unwritten(source: Source, chosen: Source) -> Source:
     masks = [part.written_rows() for part in source.parts]
     if all(mask is None or mask.all() for mask in masks):
         return chosen
-    written = [
-        np.ones(p.shape[0], bool) if m is None else m
-        for p, m in zip(source.parts, masks, strict=True)
-    ]
+    parts = zip(source.parts, masks, strict=True)
+    written = [np.ones(part.shape[0], bool) if mask is None else mask for part, mask in parts]
     return chosen.select(np.concatenate(written)[chosen.rows_in_order()])
 
 
 def open_source(
-    data: Any, request: Request, name: str = "the array", whole: bool = False
+    data: Data, request: Request, name: str = "the array", whole: bool = False
 ) -> Source:
     """Data that can be read again. With `whole`, the caller applies `samples` and `unwritten`."""
     opened = open_data(data, request, name, whole)
@@ -119,7 +114,7 @@ def open_source(
 
 
 def open_data(
-    data: Any, request: Request, name: str = "the array", whole: bool = False
+    data: Data, request: Request, name: str = "the array", whole: bool = False
 ) -> Source | Batches:
     if _is_plain(data, request):
         return MatrixSource(data, name)
@@ -132,7 +127,7 @@ def open_data(
                 f"a {type(data).__name__} is not data; give a path, an array, a sparse matrix "
                 "or an iterable of batches"
             )
-        return Batches.of(data, partial(_open_batch, request), request.options)
+        return open_data(Batches(Feed(data), partial(_open_batch, request)), request)
     source = stack(sources, request.options.join == "override")
     if request.options.join == "override" and request.expected:
         source = source.changed(features=replace(source.features, quantity={}))
@@ -144,7 +139,7 @@ def open_data(
 
 
 def _open_batch(
-    request: Request, batch: Any, number: int, options: ReadOptions, first: Labels | None
+    request: Request, batch: Data, number: int, options: ReadOptions, first: Labels | None
 ) -> Source:
     if isinstance(batch, list | tuple) and batch and getattr(batch[0], "ndim", 0) > 1:
         if len(batch) > 1:
@@ -153,8 +148,5 @@ def _open_batch(
                 "data and labels; pass the data alone, as in (x for x, _ in loader)"
             )
         batch = batch[0]  # as a PyTorch loader over one tensor yields it
-    return open_source(
-        batch,
-        request._replace(options=options, expected=request.expected or first),
-        f"batch {number}",
-    )
+    request = request._replace(options=options, expected=request.expected or first)
+    return open_source(batch, request, f"batch {number}")

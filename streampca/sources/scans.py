@@ -1,9 +1,8 @@
 """The ways to walk a source: by blocks of rows, or by blocks of features."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from ..kernels.workspace import Workspace
 from ..storage.arrays import ReadCounts
 from ..storage.parts import Limits
 from .cursor import Cursor, values_of
-from .source import Source, Span
+from .source import Inputs, Source, Span
 from .steps import Steps
 
 
@@ -76,7 +75,7 @@ class RowScan:
         """The source whose units the spans count."""
         return self.source
 
-    def inputs(self, span: Span) -> list[Any]:
+    def inputs(self, span: Span) -> list[Hashable]:
         return self.source.inputs(span)
 
     def all_weights(self) -> np.ndarray | None:
@@ -85,12 +84,7 @@ class RowScan:
         return None if weights is None else values_of(weights, self.source.chosen)[:, 0]
 
     def blocks(
-        self,
-        span: Span,
-        limits: Limits,
-        space: Workspace,
-        tally: ReadCounts,
-        inputs: Sequence[Any] = (),
+        self, span: Span, limits: Limits, space: Workspace, tally: ReadCounts, inputs: Inputs = ()
     ) -> Blocks:
         stored = self.source.blocks(span, limits, space, tally, inputs)
         return self._prepared(stored, limits, space) if self.sides or self.steps else stored
@@ -129,16 +123,11 @@ class FeatureScan:
     def walked(self) -> Source:
         return self.transposed or self.rows.source
 
-    def inputs(self, span: Span) -> list[Any]:
+    def inputs(self, span: Span) -> list[Hashable]:
         return self.walked.inputs(span if self.transposed else self.walked.extent)
 
     def blocks(
-        self,
-        span: Span,
-        limits: Limits,
-        space: Workspace,
-        tally: ReadCounts,
-        inputs: Sequence[Any] = (),
+        self, span: Span, limits: Limits, space: Workspace, tally: ReadCounts, inputs: Inputs = ()
     ) -> Blocks:
         source = self.rows.source
         if self.transposed:

@@ -1,16 +1,14 @@
 """What the options `samples` and `features` pick."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ..errors import OptionError, listing
 from ..formats.foreign_labels import labelled
 from ..formats.labels import Labels
+from ..storage.parts import Rows
 from .alignment import rows_beside
-
-Rows = range | np.ndarray
 
 
 def as_array(rows: Rows) -> np.ndarray:
@@ -49,7 +47,9 @@ def _positions(values: np.ndarray, size: int, option: str) -> np.ndarray:
     return values.astype(np.intp) % max(1, size)
 
 
-def selection(choice: Any, parts: Sequence[Labels], option: str, among: Rows | None = None) -> Rows:
+def selection(
+    choice: object, parts: Sequence[Labels], option: str, among: Rows | None = None
+) -> Rows:
     """The positions that `samples` or `features` picks, in the order given.
 
     After an earlier choice, positions count `among` what that picked.

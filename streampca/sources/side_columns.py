@@ -1,13 +1,13 @@
 """Data that runs beside the samples, such as weights and targets."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from ..errors import DataError
 from ..formats.labels import Labels
 from ..options import Data, ReadOptions
+from ..storage.parts import Rows
 from .alignment import Follower, rows_beside
 from .batches import Batches
 from .building import Request
@@ -15,12 +15,12 @@ from .cursor import values_of
 from .lazy import LazySource, counted
 from .opening import open_source
 from .scans import RowScan
-from .selections import Rows, as_array
+from .selections import as_array
 from .source import Source
 from .steps import Steps
 
 
-def _open(data: Any, samples: Labels, reading: ReadOptions, name: str) -> Source:
+def _open(data: Data, samples: Labels, reading: ReadOptions, name: str) -> Source:
     fills = reading.unwritten != "error" and not isinstance(data, Source)
     options = ReadOptions(
         unwritten="fill" if fills else "error",
@@ -36,16 +36,15 @@ def _open(data: Any, samples: Labels, reading: ReadOptions, name: str) -> Source
     return column
 
 
-def _in_memory(values: Any, like: Source, name: str) -> Source:
+def _in_memory(values: Data, like: Source, name: str) -> Source:
     return open_source(values, Request(), name).changed(features=like.features)
 
 
 def _at(column: Source, rows: Rows, name: str) -> Source:
     """A column that is in step with the data is read as it is needed, and any other now."""
     if isinstance(rows, range) and column.order is None:
-        return (
-            column if len(rows) == column.shape[0] else column.select(slice(rows.start, rows.stop))
-        )
+        whole = len(rows) == column.shape[0]
+        return column if whole else column.select(slice(rows.start, rows.stop))
     return _in_memory(values_of(column)[as_array(rows)], column, name)
 
 
@@ -70,8 +69,8 @@ def row_scan(
 
 
 def with_weights(
-    batches: Batches, reading: ReadOptions, weights: Any
-) -> Iterator[tuple[Source, Any]]:
+    batches: Batches, reading: ReadOptions, weights: Data
+) -> Iterator[tuple[Source, Data]]:
     """Each batch with its part of `weights`, which run along the whole stream."""
     if weights is None:
         yield from ((source, None) for source in batches)

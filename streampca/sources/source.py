@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -19,17 +19,35 @@ from ..storage.parts import Limits, Part, count_before, index_from
 from .selections import as_array, selection
 
 Span = tuple[int, int]  # of *units*: stored rows, or rows of a Dask array's chunks
+Inputs = Sequence[Data]  # the chunks of a Dask array that a task is given
 
 
 @dataclass(eq=False, repr=False)
 class Source(ABC):
     """Data that has been opened: a small description, with no file held open.
 
+    `streampca.open` returns one, and every function that takes data accepts it. Its values are
+    read only when they are needed, and can be read any number of times.
+
     Attributes
     ----------
-    shape : (n, d), after `samples`
-    sample_shape, feature_shape : the axes that were flattened into n and d
-    feature_names : (d,) array of str, or None
+    shape : tuple of int
+        The numbers of samples and features, (n, d), after `samples`. For a Dask array of unknown
+        length, n is None.
+    sample_shape, feature_shape : tuple of int
+        The axes that were flattened into n and d.
+    feature_names : ndarray of str, of shape (d,), or None
+        The names of the features, if the data has them.
+    dtype : numpy.dtype
+        The type of the values as they are read.
+    sparse : bool
+        Whether the values are read as a sparse matrix.
+    name : str
+        What messages call the data.
+
+    See Also
+    --------
+    streampca.open : Open data and choose its array, axes and samples.
     """
 
     parts: Sequence[Part]  # none if another library does the reading
@@ -37,10 +55,21 @@ class Source(ABC):
     features: Labels
     chosen: range | np.ndarray | None = None  # the rows in use, rising
     order: np.ndarray | None = None  # where each goes in an output, unless in that order
-    epsilon: float | None = None  # of the values, if they were converted on the way in
+    epsilon: float = 0.0  # of the values, if they were converted on the way in
     files: tuple[str, ...] = ()  # that another library reads the values from
     other_features: Sequence[Labels] = ()  # of each file of a stack, for their flags
     logged: bool = False  # whether a file says that log1p has been applied
+
+    # What each kind of source works out. Only a Dask array's `stored_rows` may be None.
+    name: str = field(init=False)
+    dtype: np.dtype = field(init=False)
+    sparse: bool = field(init=False)
+    encodings: list[Encoding] = field(init=False)
+    rounding: float = field(init=False)  # the relative spacing of the coarsest floats, or 0
+    stored_rows: Any = field(init=False)  # before `samples`
+    stored_values: int = field(init=False)
+    seconds_per_pass: float = field(init=False)  # a rough cost of reading it all on one core
+    band_rows: int = field(init=False)  # to decode together, so that each chunk is decoded once
 
     @cached_property
     def arrays(self) -> list[StoredArray]:
@@ -93,12 +122,22 @@ class Source(ABC):
 
     def __repr__(self) -> str:
         kind = "sparse " if self.sparse else ""
-        return (
-            f"<streampca.Source {self.name}: {self.shape[0]} × {self.shape[1]} {kind}{self.dtype}>"
-        )
+        rows, width = self.shape
+        return f"<streampca.Source {self.name}: {rows} × {width} {kind}{self.dtype}>"
 
-    def select(self, samples: Any) -> "Source":
-        """This source with only some of its samples."""
+    def select(self, samples: object) -> "Source":
+        """This source with only some of its samples.
+
+        Parameters
+        ----------
+        samples : slice, array of int or bool, or str
+            As for `streampca.open`. Positions count among the samples that are in use.
+
+        Returns
+        -------
+        Source
+            A new description of the same data.
+        """
         in_use = self.chosen if self.order is None else self.rows_in_order()
         return self.with_rows(selection(samples, self.sample_labels, "samples", in_use))
 
@@ -126,10 +165,8 @@ class Source(ABC):
         """The local files and stores behind the data, which no output may replace."""
         found = (location for array in self.arrays for location, _ in array.stamps)
         paths = {getattr(getattr(location, "archive", location), "path", "") for location in found}
-        return [
-            *self.files,
-            *(p.removesuffix("/zarr.json").removesuffix("/.zarray") for p in paths if p),
-        ]
+        stores = (p.removesuffix("/zarr.json").removesuffix("/.zarray") for p in paths if p)
+        return [*self.files, *stores]
 
     def inputs(self, span: Span) -> list[Hashable]:
         """The keys of `graph` that a span's task needs."""
@@ -144,62 +181,21 @@ class Source(ABC):
 
     def in_use(self, data: Matrix, origin: str, first: int, offset: int) -> Block:
         """The block of the rows in use, from those that begin at `first` in a part."""
-        count = data.shape[0]
-        block = Block(
-            data, origin, range(first, first + count), self.position(offset + first), offset=offset
-        )
+        count, start = data.shape[0], offset + first
+        stored = range(first, first + count)
+        block = Block(data, origin, stored, self.position(start), offset=offset)
         if self.chosen is None:
             return block
-        rows = self.chosen[block.position : self.position(offset + first + count)]
-        kept = index_from(rows, offset + first)
+        rows = self.chosen[block.position : self.position(start + count)]
+        kept = index_from(rows, start)
         return replace(block.take(kept if len(rows) else slice(0, 0)), position=block.position)
 
     # What each kind of source supplies.
 
     @property
     @abstractmethod
-    def name(self) -> str: ...
-
-    @property
-    @abstractmethod
-    def dtype(self) -> np.dtype: ...
-
-    @property
-    @abstractmethod
-    def sparse(self) -> bool: ...
-
-    @property
-    @abstractmethod
-    def encodings(self) -> list[Encoding]: ...
-
-    @property
-    @abstractmethod
-    def rounding(self) -> float:
-        """The relative spacing of the coarsest floats in the data; 0 for integers."""
-
-    @property
-    @abstractmethod
-    def stored_rows(self) -> Any:
-        """How many rows there are before `samples`; None if that is not known yet."""
-
-    @property
-    @abstractmethod
-    def stored_values(self) -> int: ...
-
-    @property
-    @abstractmethod
-    def seconds_per_pass(self) -> float:
-        """A rough cost of reading everything on one core."""
-
-    @property
-    @abstractmethod
     def extent(self) -> Span:
         """The units that a pass covers."""
-
-    @property
-    @abstractmethod
-    def band_rows(self) -> int:
-        """The rows that must be decoded together if each chunk is to be decoded once."""
 
     @abstractmethod
     def floor(self, unit: int) -> int:
@@ -207,12 +203,7 @@ class Source(ABC):
 
     @abstractmethod
     def blocks(
-        self,
-        span: Span,
-        limits: Limits,
-        space: Workspace,
-        tally: ReadCounts,
-        inputs: Sequence[Data] = (),
+        self, span: Span, limits: Limits, space: Workspace, tally: ReadCounts, inputs: Inputs = ()
     ) -> Blocks:
         """The blocks of a span, each valid until the next."""
 

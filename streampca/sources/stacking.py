@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import DataError, UnsupportedDataError
-from ..formats.labels import Labels
+from ..formats.labels import Coordinate, Labels
 from .lazy import LazySource
 from .source import Source
 from .stored import StoredSource
@@ -39,36 +39,46 @@ def _common_features(sources: Sequence[Source], override: bool) -> Labels:
     return replace(fullest.features, quantity=shared)
 
 
-def _times(labels: Labels) -> set[tuple[object, ...]]:
-    """The instants that tell a part's samples apart; none if they do not."""
+def _times(labels: Labels) -> list[Coordinate]:
+    """The coordinates of time that could tell a part's samples apart."""
     indexes = [c for dim in labels.dims for c in labels.index(dim)] or labels.coords
     found = [c for c in indexes if c.is_time and len(c.dims) <= 1]
-    keys = [c.keys.astype("M8[us]") if c.keys.dtype.kind == "M" else c.keys for c in found]
-    if not found or any(c.dims != found[0].dims for c in found):
-        return set()
-    # Units without dates, such as months, compare only with themselves.
-    units = [c.attrs.get("units", "") * (c.keys.dtype.kind != "M") for c in found]
-    if any(
-        c.keys.dtype.kind != "M" and " since " not in u for c, u in zip(found, units, strict=True)
-    ):
-        return set()
-    times = {(*each, *units) for each in zip(*(k.ravel().tolist() for k in keys), strict=True)}
-    return times if len(times) == keys[0].size else set()
+    return found if all(c.dims == found[0].dims and _unit(c) for c in found) else []
+
+
+def _unit(time: Coordinate) -> str | None:
+    """Units without dates, such as months, compare only with themselves."""
+    kind, units = time.keys.dtype.kind, time.attrs.get("units", "")
+    return "dates" if kind == "M" else units if kind in "iuf" and " since " in units else None
+
+
+def _repeats(keys: Sequence[np.ndarray]) -> np.ndarray:
+    """The earlier and the later position of each repeat. A label has a value in each array."""
+    order = np.lexsort(keys)
+    same = np.all([each[order[1:]] == each[order[:-1]] for each in keys], axis=0)
+    return np.array([order[:-1][same], order[1:][same]])
 
 
 def _check_times(sources: Sequence[Source]) -> None:
-    seen: dict[tuple[object, ...], str] = {}
-    for source in sources:
-        if source.chosen is not None:  # the caller has picked its samples
-            continue
-        times = set().union(*map(_times, source.sample_labels))
-        if repeated := times & seen.keys():
-            time = min(repeated, key=str)
+    by_units: dict[tuple[str | None, ...], list[tuple[int, list[np.ndarray]]]] = {}
+    for number, source in enumerate(sources):
+        # If it has chosen rows, the caller has picked its samples.
+        for times in map(_times, source.sample_labels if source.chosen is None else ()):
+            keys = [time.keys.ravel() for time in times]
+            keys = [k.astype("M8[us]").view("i8") if k.dtype.kind == "M" else k for k in keys]
+            if keys and not _repeats(keys).size:
+                by_units.setdefault(tuple(map(_unit, times)), []).append((number, keys))
+    for parts in by_units.values():
+        numbers, columns = zip(*parts, strict=True)
+        owners = np.repeat(numbers, [len(keys[0]) for keys in columns])
+        earlier, later = owners[_repeats([np.concatenate(c) for c in zip(*columns, strict=True)])]
+        if (across := earlier != later).any():
+            second = later[across].min()
+            firsts = earlier[across & (later == second)]
             raise DataError(
-                f"{seen[time]} and {source.name} cannot be stacked: they have {len(repeated)} "
-                f"of their times in common. {OVERRIDE}"
+                f"{sources[firsts[0]].name} and {sources[second].name} cannot be stacked: they "
+                f"have {(firsts == firsts[0]).sum()} of their times in common. {OVERRIDE}"
             )
-        seen.update(dict.fromkeys(times, source.name))
 
 
 def stack(sources: Sequence[Source], override: bool) -> Source:
@@ -87,7 +97,7 @@ def stack(sources: Sequence[Source], override: bool) -> Source:
         [part for source in sources for part in source.parts],
         [labels for source in sources for labels in source.sample_labels],
         features,
-        epsilon=max((source.epsilon or 0 for source in sources), default=0) or None,
+        epsilon=max(source.epsilon for source in sources),
         files=tuple(file for source in sources for file in source.files),
         other_features=[each for s in sources for each in s.other_features or [s.features]],
         logged=any(source.logged for source in sources),

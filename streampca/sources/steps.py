@@ -88,11 +88,8 @@ class Steps:
     def bytes_per_value(self) -> int:
         """Of the copies that may exist at once."""
         copies = len(self.preprocess) + (self.fill is not None) + (self.bounds is not None)
-        return (
-            8 * min(copies, 2)
-            + 8 * bool(copies)
-            + 8 * (self.columns is not None or self.order is not None)
-        )
+        takes_columns = self.columns is not None or self.order is not None
+        return 8 * (min(copies, 2) + bool(copies) + takes_columns)
 
     def __call__(self, block: Block, space: Workspace) -> Block:
         if self:

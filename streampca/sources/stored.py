@@ -4,66 +4,46 @@ import itertools
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import numpy as np
 
-from ..formats.encoding import Encoding
 from ..formats.labels import Labels, numbered
 from ..kernels.blocks import Block, Blocks
 from ..kernels.workspace import Workspace
-from ..options import Data
 from ..storage.arrays import ReadCounts, Session
 from ..storage.memory import MemoryArray
 from ..storage.parts import DensePart, Limits, Part
 from .decoded import DecodedPart
-from .source import Source, Span
+from .source import Inputs, Source, Span
 
 # The dtypes that need no decoding, and the relative spacing of their values.
 PLAIN_ROUNDING = {np.dtype(code): float(np.finfo(code).eps) for code in "efd"}
 PLAIN_ROUNDING |= dict.fromkeys(map(np.dtype, np.typecodes["AllInteger"]), 0.0)
 
 
+@dataclass(eq=False, repr=False)
 class StoredSource(Source):
     """One or more parts, one after another."""
+
+    def __post_init__(self) -> None:
+        parts, more = self.parts, len(self.parts) - 1
+        self.name = parts[0].name + (f" and {more} more" if more else "")
+        dtypes = {part.dtype for part in parts}
+        self.dtype, self.sparse = np.result_type(*dtypes), all(part.sparse for part in parts)
+        spacings = (float(np.finfo(dtype).eps) for dtype in dtypes if dtype.kind == "f")
+        self.rounding = max([self.epsilon, *spacings])
+        self.encodings = [p.encoding for p in parts if isinstance(p, DecodedPart) and p.encoding]
+        self.stored_rows = self.offsets[-1]
+        self.stored_values = sum(part.stored_values for part in parts)
+        costs = (math.prod(a.shape) * a.dtype.itemsize * a.seconds_per_byte for a in self.arrays)
+        self.seconds_per_pass = sum(costs)
+        self.band_rows = max(part.edges.step for part in parts)
 
     @cached_property
     def offsets(self) -> list[int]:
         return [0, *itertools.accumulate(part.shape[0] for part in self.parts)]
-
-    @cached_property
-    def name(self) -> str:
-        more = len(self.parts) - 1
-        return self.parts[0].name + (f" and {more} more" if more else "")
-
-    @cached_property
-    def stored_rows(self) -> int:
-        return self.offsets[-1]
-
-    @cached_property
-    def dtype(self) -> np.dtype:
-        return np.result_type(*{part.dtype for part in self.parts})
-
-    @cached_property
-    def rounding(self) -> float:
-        floats = {part.dtype for part in self.parts if part.dtype.kind == "f"}
-        return self.epsilon or max((float(np.finfo(dtype).eps) for dtype in floats), default=0.0)
-
-    @cached_property
-    def sparse(self) -> bool:
-        return all(part.sparse for part in self.parts)
-
-    @property
-    def encodings(self) -> list[Encoding]:
-        return [p.encoding for p in self.parts if isinstance(p, DecodedPart) and p.encoding]
-
-    @cached_property
-    def stored_values(self) -> int:
-        return sum(part.stored_values for part in self.parts)
-
-    @cached_property
-    def seconds_per_pass(self) -> float:
-        return sum(math.prod(a.shape) * a.dtype.itemsize * a.seconds_per_byte for a in self.arrays)
 
     def transposed(self) -> Source:
         part, columns = self.parts[0], getattr(self.parts[0], "columns", None)
@@ -82,13 +62,11 @@ class StoredSource(Source):
 
     @property
     def extent(self) -> Span:
-        if self.chosen is None or not len(self.chosen):
-            return 0, self.stored_rows if self.chosen is None else 0
+        if self.chosen is None:
+            return 0, self.stored_rows
+        if not len(self.chosen):
+            return 0, 0
         return self.floor(int(self.chosen[0])), int(self.chosen[-1]) + 1
-
-    @cached_property
-    def band_rows(self) -> int:
-        return max(part.edges.step for part in self.parts)
 
     def floor(self, unit: int) -> int:
         at = bisect_right(self.offsets, unit) - 1
@@ -108,12 +86,7 @@ class StoredSource(Source):
         return list(kinds.values())
 
     def blocks(
-        self,
-        span: Span,
-        limits: Limits,
-        space: Workspace,
-        tally: ReadCounts,
-        inputs: Sequence[Data] = (),
+        self, span: Span, limits: Limits, space: Workspace, tally: ReadCounts, inputs: Inputs = ()
     ) -> Blocks:
         touched = range(bisect_right(self.offsets, span[0]) - 1, bisect_left(self.offsets, span[1]))
         for at in touched:
@@ -148,6 +121,7 @@ class MatrixSource(StoredSource):
         self.values, self.features = values, _unnamed(values.shape[1], 1)
         self.name, self.dtype, self.rounding = name, values.dtype, PLAIN_ROUNDING[values.dtype]
         self.stored_rows, self.stored_values = len(values), values.size
+        self.encodings = []
 
     @cached_property
     def parts(self) -> Sequence[Part]:  # type: ignore[override]
@@ -157,17 +131,8 @@ class MatrixSource(StoredSource):
     def sample_labels(self) -> Sequence[Labels]:  # type: ignore[override]
         return [_unnamed(self.stored_rows, 0)]
 
-    @property
-    def extent(self) -> Span:
-        return (0, self.stored_rows) if self.chosen is None else super().extent
-
     def blocks(
-        self,
-        span: Span,
-        limits: Limits,
-        space: Workspace,
-        tally: ReadCounts,
-        inputs: Sequence[Data] = (),
+        self, span: Span, limits: Limits, space: Workspace, tally: ReadCounts, inputs: Inputs = ()
     ) -> Blocks:
         if self.chosen is not None or limits.block_rows < self.stored_rows or span != self.extent:
             yield from super().blocks(span, limits, space, tally)

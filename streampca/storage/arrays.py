@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -17,9 +17,11 @@ from ..errors import NotFoundError, ReadError
 from ..kernels.workspace import Workspace
 from ..sizes import round_up
 from .checksums import Checksums
-from .locations import Location
+from .locations import Location, Stamp
 
+T = TypeVar("T")
 Box = tuple[slice, ...]
+Fill = float | np.generic  # the value that an absent chunk reads as
 Boundaries = Sequence[int]  # the chunk boundaries along one axis, from 0 to the size or beyond
 
 
@@ -45,12 +47,12 @@ class Session(ExitStack):
         super().__init__()
         self.space = space or Workspace()
         self.tally = tally or ReadCounts()
-        self._kept: dict[Any, Any] = {}
+        self._kept: dict[object, object] = {}
 
-    def keep(self, key: Any, make: Callable[[], Any]) -> Any:
+    def keep(self, key: object, make: Callable[[], T]) -> T:
         if key not in self._kept:
             self._kept[key] = make()
-        return self._kept[key]
+        return cast(T, self._kept[key])
 
 
 def regular_grid(shape: Sequence[int], chunks: Sequence[int]) -> tuple[Boundaries, ...]:
@@ -58,11 +60,9 @@ def regular_grid(shape: Sequence[int], chunks: Sequence[int]) -> tuple[Boundarie
 
 
 def largest_step(boundaries: Boundaries) -> int:
-    return (
-        boundaries.step
-        if isinstance(boundaries, range)
-        else int(np.diff(boundaries).max(initial=1))
-    )
+    if isinstance(boundaries, range):
+        return boundaries.step
+    return int(np.diff(boundaries).max(initial=1))
 
 
 def cells(boundaries: Boundaries, part: slice) -> range:
@@ -90,9 +90,9 @@ class StoredArray(ABC):
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
-    stamps: Sequence[tuple[Location, tuple[Any, ...]]] = ()
+    stamps: Sequence[tuple[Location, Stamp]] = ()
     # Files that are watched like those of `stamps`, but that format 1 of checkpoints did not hash.
-    linked: Sequence[tuple[Location, tuple[Any, ...]]] = ()
+    linked: Sequence[tuple[Location, Stamp]] = ()
     token = 0  # tells this array's checksums from those of any other
     remote = False
     portable = True  # whether a worker process can read it
@@ -105,7 +105,7 @@ class StoredArray(ABC):
     def grid(self) -> tuple[Boundaries, ...]:
         return tuple(range(size + 1) for size in self.shape)
 
-    @property
+    @cached_property
     def chunk_grid(self) -> tuple[Boundaries, ...]:
         """The units that are written, or not, as a whole."""
         return tuple((0, size) for size in self.shape)
@@ -114,7 +114,7 @@ class StoredArray(ABC):
     def everything(self) -> Box:
         return tuple(slice(0, size) for size in self.shape)
 
-    def watch(self, location: Location, stamp: tuple[Any, ...] | None = None) -> None:
+    def watch(self, location: Location, stamp: Stamp | None = None) -> None:
         """Tie this array to a file: reading fails once that file is changed or gone."""
         self.stamps = [(location, stamp or location.stamp())]
         self.remote, self.portable = location.remote, location.portable
@@ -153,7 +153,7 @@ class StoredArray(ABC):
     def chunks_in(self, box: Box) -> Iterator[tuple[int, ...]]:
         return itertools.product(*map(cells, self.chunk_grid, box))
 
-    def fingerprint(self) -> Iterator[Any]:
+    def fingerprint(self) -> Iterator[object]:
         """What changes when the values do."""
         yield self.name, self.shape, self.dtype.str, [stamp for _, stamp in self.stamps]
 
@@ -180,12 +180,9 @@ class Reversed(StoredArray):
 
     def __init__(self, array: StoredArray) -> None:
         self.array, self.name, self.dtype = array, array.name, array.dtype
-        self.shape, self.grid = array.shape[::-1], array.grid[::-1]
+        self.shape = array.shape[::-1]
+        self.grid, self.chunk_grid = array.grid[::-1], array.chunk_grid[::-1]
         self.inherit_from([array])
-
-    @property
-    def chunk_grid(self) -> tuple[Boundaries, ...]:
-        return self.array.chunk_grid[::-1]
 
     def read(self, box: Box, session: Session) -> np.ndarray:
         return self.array.read(box[::-1], session).T

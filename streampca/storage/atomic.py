@@ -7,12 +7,15 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..errors import OptionError, OutputExistsError, StreamPCAError, WriteError
 from ..options import PathLike
 from .remote import is_url
-from .zarr.store import METADATA_FILES
+from .zarr import METADATA_FILES
+
+if TYPE_CHECKING:
+    import h5py
 
 NAME_LENGTH = 50  # of the part of a name that its draft repeats, within a limit of 255 bytes
 
@@ -89,7 +92,7 @@ def replacing(target: Path, durable: bool = False) -> Iterator[Path]:
 
 
 @contextmanager
-def new_hdf5(path: Path, user_block: int = 0) -> Iterator[Any]:
+def new_hdf5(path: Path, user_block: int = 0) -> Iterator["h5py.File"]:
     """Written through a Python file, so that a full disk is a plain `OSError`."""
     import h5py
 

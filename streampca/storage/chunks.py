@@ -4,9 +4,8 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
-from typing import Any, NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from ..errors import ReadError
 from ..kernels.workspace import CACHE_LINE, Workspace
 from ..sizes import ceil_div
 from . import codecs
-from .arrays import Boundaries, Box, Session, StoredArray, cells, extent, largest_step
+from .arrays import Box, Fill, Session, StoredArray, cells, extent, largest_step
 from .locations import Bytes, Location
 from .remote import REQUESTS_IN_FLIGHT
 
@@ -31,9 +30,21 @@ class Stored(NamedTuple):
     size: int | None
     codecs: Sequence[str]
 
+    def exists(self) -> bool:
+        return self.size is not None or self.location.exists()
 
-def is_present(at: Stored | None) -> bool:
-    return at is not None and (at.size is not None or at.location.exists())
+
+class LocatedChunks(StoredArray):
+    """An array that can say where each of its chunks is stored."""
+
+    location: Location
+
+    @abstractmethod
+    def locate(self, index: tuple[int, ...], session: Session) -> Stored | None: ...
+
+    def written(self, box: Box, session: Session) -> bool:
+        found = (self.locate(index, session) for index in self.chunks_in(box))
+        return any(at.exists() for at in found if at)
 
 
 def _one_run(found: Sequence[Stored | None], most: int) -> Stored | None:
@@ -59,77 +70,51 @@ class _Piece(NamedTuple):
 Fetched = list[tuple[Bytes, Stored] | None]  # for each chunk of a piece, unless it is absent
 
 
-class ChunkedArray(StoredArray):
+class ChunkedArray(LocatedChunks):
     """`order` lists the axes as a chunk stores them, slowest first."""
 
-    location: Location
-    boundaries: tuple[Boundaries, ...]
-    codecs: Sequence[str]
-    fill: Any
-    order: tuple[int, ...]
     stamped = True  # whether `stamps` change when a chunk does
 
-    def describe(
-        self, boundaries: tuple[Boundaries, ...], names: Sequence[str], fill: Any, order: Any
-    ) -> None:
-        self.boundaries, self.codecs, self.fill, self.order = (
-            boundaries,
-            tuple(names),
-            fill,
-            tuple(order),
-        )
+    def describe(self, names: Sequence[str], fill: Fill, order: Sequence[int]) -> None:
+        """Needs `chunk_grid`. `names` are the codecs, as they were applied."""
+        self.codecs: Sequence[str] = tuple(names)
+        self.fill, self.order, boundaries = fill, tuple(order), self.chunk_grid
         self.chunk_shape = tuple(map(largest_step, boundaries))
         self.chunk_bytes = math.prod(self.chunk_shape) * self.dtype.itemsize
+        # No codec doubles its input, so anything larger is damage, and is not read whole.
+        self._most_stored = 2 * self.chunk_bytes + 2**16
         self.seconds_per_byte += sum(codecs.COMPRESSORS.get(name, 1e-10) for name in names)
         large = self.chunk_bytes > SLICED_CHUNK_BYTES
         self.sliced = large and not names and self.order[0] == 0 and self.location.seekable
+        self.grid = (range(self.shape[0] + 1), *boundaries[1:]) if self.sliced else boundaries
         self._back = tuple(map(self.order.index, range(len(boundaries))))
         self.regular = all(isinstance(along, range) for along in boundaries)
         # Requests for remote chunks must be separate to be in flight together.
         grouped = self.regular and not self.remote and not self.sliced
         self.group_size = max(1, GROUP_BYTES // self.chunk_bytes) if grouped else 1
 
-    @abstractmethod
-    def locate(self, index: tuple[int, ...], session: Session) -> Stored | None: ...
-
     def locate_all(self, group: Sequence[range], session: Session) -> list[Stored | None]:
         return [self.locate(index, session) for index in itertools.product(*group)]
 
-    @cached_property
-    def grid(self) -> tuple[Boundaries, ...]:
-        return (range(self.shape[0] + 1), *self.boundaries[1:]) if self.sliced else self.boundaries
-
-    @property
-    def chunk_grid(self) -> tuple[Boundaries, ...]:
-        return self.boundaries
-
-    def written(self, box: Box, session: Session) -> bool:
-        return any(is_present(self.locate(index, session)) for index in self.chunks_in(box))
-
     def _pieces(self, box: Box) -> list[_Piece]:
-        axes: list[list[Any]] = []
+        axes: list[list[tuple[range, int, slice, slice, int]]] = []
         room = self.group_size
         for axis in reversed(range(len(box))):
-            boundaries, part, along = self.boundaries[axis], box[axis], []
+            boundaries, part, along = self.chunk_grid[axis], box[axis], []
             touched = cells(boundaries, part)
             for at in range(0, len(touched), room):
                 some = touched[at : at + room]
                 low, high = boundaries[some.start], boundaries[some.stop]
                 first, last = max(low, part.start), min(high, part.stop)
-                read = (
-                    last - first if self.sliced and not axis else min(high, self.shape[axis]) - low
-                )
+                read = min(high, self.shape[axis]) - low
+                if self.sliced and not axis:
+                    read = last - first
                 inside = slice(first - low, last - low)
                 target = slice(first - part.start, last - part.start)
                 along.append((some, (high - low) // len(some), inside, target, read))
             axes.insert(0, along)
             room = max(1, room // max(1, len(touched)))
         return [_Piece(*zip(*piece, strict=True)) for piece in itertools.product(*axes)]
-
-    @property
-    def _most_stored(self) -> int:
-        """No codec doubles its input, so anything larger is damage, and is not read whole."""
-        return 2 * self.chunk_bytes + 2**16
 
     def _fetch_one(self, at: Stored | None, space: Workspace | None) -> tuple[Bytes, Stored] | None:
         if at is None:
@@ -156,10 +141,9 @@ class ChunkedArray(StoredArray):
         found = self.locate_all(piece.cells, session)
         if self.sliced and (at := found[0]):
             row, rows = math.prod(piece.chunk_shape[1:]) * self.dtype.itemsize, piece.inside[0]
-            part = at._replace(
-                start=at.start + rows.start * row, size=(rows.stop - rows.start) * row
-            )
-            return [self._fetch_one(part, space) if is_present(at) else None]
+            start, size = at.start + rows.start * row, (rows.stop - rows.start) * row
+            part = at._replace(start=start, size=size)
+            return [self._fetch_one(part, space) if at.exists() else None]
         if len(found) == 1:
             return [self._fetch_one(found[0], space)]
         if run := _one_run(found, 3 * GROUP_BYTES):
@@ -169,9 +153,7 @@ class ChunkedArray(StoredArray):
 
     def _undecodable(self, piece: _Piece, number: int, at: Stored, error: Exception) -> ReadError:
         cell = list(itertools.product(*piece.cells))[number]
-        corner = tuple(
-            boundaries[index] for boundaries, index in zip(self.boundaries, cell, strict=True)
-        )
+        corner = tuple(along[index] for along, index in zip(self.chunk_grid, cell, strict=True))
         return ReadError(
             f"{self.name}: chunk {cell}, which starts at {corner} and is stored in "
             f"{at.location.name}, cannot be decoded: {error}"
@@ -193,9 +175,8 @@ class ChunkedArray(StoredArray):
                 raise self._undecodable(piece, number, at, error) from None
         if not shuffled:
             return stack
-        return codecs.unshuffle(
-            stack, itemsize, space.buffer("unshuffled", stack.shape, np.uint8), space
-        )
+        out = space.buffer("unshuffled", stack.shape, np.uint8)
+        return codecs.unshuffle(stack, itemsize, out, space)
 
     def _decode(
         self, piece: _Piece, fetched: Fetched, space: Workspace, target: np.ndarray | None = None
@@ -242,7 +223,7 @@ class ChunkedArray(StoredArray):
             session.tally.absent_chunks += sum(each is None for each in fetched)
             return self._decode(pieces[0], fetched, session.space)
         band = self._band(extent(box), session.space)
-        ahead: list[Any] = []
+        ahead: list[Future[Fetched]] = []
         if self.remote:
             pool = session.keep(
                 "requests", lambda: session.enter_context(ThreadPoolExecutor(REQUESTS_IN_FLIGHT))
@@ -259,11 +240,9 @@ class ChunkedArray(StoredArray):
                 absent += sum(each is None for each in fetched)
             return absent
 
+        repaid = len(pieces) * self.group_size * self.chunk_bytes // THREAD_BYTES
         try:
-            members = min(
-                len(pieces), len(pieces) * self.group_size * self.chunk_bytes // THREAD_BYTES
-            )
-            session.tally.absent_chunks += sum(session.space.share(work, members))
+            session.tally.absent_chunks += sum(session.space.share(work, min(len(pieces), repaid)))
         finally:
             for request in ahead:
                 request.cancel()
@@ -279,8 +258,6 @@ class ChunkedArray(StoredArray):
         single = count == 1 and self.regular
         group = min(count, self.group_size)
         held = stages * chunk if group == 1 else group * (5 * chunk + 600) + 3 * GROUP_BYTES
-        band = (
-            0 if single else super().read_bytes(size, threads) + 600 * ceil_div(count, group or 1)
-        )
+        band = super().read_bytes(size, threads) + 600 * ceil_div(count, group or 1)
         fetched_ahead = 2 * count * chunk if self.remote else 0
-        return band + min(threads, count) * held + fetched_ahead
+        return (0 if single else band) + min(threads, count) * held + fetched_ahead

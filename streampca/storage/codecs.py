@@ -89,11 +89,9 @@ def decode(
             data = strip_checksum(name, data)
             continue
         expected = size + (stage and CHECKSUM_BYTES * sum(map(codecs[:stage].count, CHECKSUMS)))
-        out = (
-            space.buffer(f"decoded {stage}", [expected], np.uint8)
-            if stage or into is None
-            else into
-        )
+        out = None if stage else into
+        if out is None:
+            out = space.buffer(f"decoded {stage}", [expected], np.uint8)
         if name in COMPRESSORS:
             try:
                 data = _decompress(name, data, out)

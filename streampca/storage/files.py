@@ -3,11 +3,10 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 from ..errors import NotFoundError, ReadError, UnsupportedDataError, listing
@@ -16,15 +15,15 @@ from .locations import LocalLocation, Location, ZipLocation
 from .netcdf3 import open_netcdf3
 from .nodes import Leaf, Node
 from .remote import RemoteLocation, as_file, is_url
-from .zarr.store import METADATA_FILES, ZarrNode
+from .zarr import METADATA_FILES
+from .zarr.store import ZarrNode
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_GROUP_FILES = ("zarr.json", ".zgroup")
 _ZIP_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def _natural(location: Location) -> list[Any]:
+def _natural(location: Location) -> list[int | str]:
     runs = re.split(r"([0-9]+)", location.name)
     return [int(run) if at % 2 else run for at, run in enumerate(runs)]
 
@@ -39,24 +38,22 @@ def _without_file_scheme(text: str) -> str:
 
 
 def locate(
-    path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
+    path: str | os.PathLike[str], storage_options: Mapping[str, object] | None
 ) -> list[Location]:
     """The one location that a path names, or those that it matches as a glob."""
     text = _without_file_scheme(os.fspath(path))
-    found: list[Any]
+    found: Sequence[Location]
     if is_url(text):
-        whole: Location = (url := RemoteLocation(text, dict(storage_options or {})))
-        if not url.is_glob:
-            return [url]
-        found = url.glob()
+        url = RemoteLocation(text, dict(storage_options or {}))
+        name, found = url.name, url.glob()
     else:
         text = os.path.expanduser(text)
-        whole = LocalLocation(os.path.abspath(text))
+        name = os.path.abspath(text)
         if os.path.lexists(text) or not glob.has_magic(text):
-            return [whole]
+            return [LocalLocation(name)]
         found = [LocalLocation(os.path.abspath(match)) for match in glob.glob(text, recursive=True)]
     if not found:
-        raise NotFoundError(f"nothing matches {whole.name}")
+        raise NotFoundError(f"nothing matches {name}")
     return sorted(found, key=_natural)
 
 
@@ -111,9 +108,8 @@ def _is_hdf5(location: Location, head: bytes) -> bool:
     if any(head.startswith(_HDF5_SIGNATURE, at) for at in (0, 512, 1024, 2048)):
         return True
     later = (2**power for power in range(12, (location.stamp()[0] or 1).bit_length()))
-    return not location.remote and any(
-        location.read(at, 8).tobytes() == _HDF5_SIGNATURE for at in later
-    )
+    signed = (location.read(at, 8).tobytes() == _HDF5_SIGNATURE for at in later)
+    return not location.remote and any(signed)
 
 
 def first_bytes(location: Location) -> bytes | None:
@@ -131,7 +127,7 @@ def first_bytes(location: Location) -> bytes | None:
 
 
 def _is_group(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _GROUP_FILES)
+    return any((folder / name).exists() for name in ("zarr.json", ".zgroup"))
 
 
 def enclosing_store(location: Location, dataset: str | None) -> tuple[Location, str | None]:
@@ -139,9 +135,10 @@ def enclosing_store(location: Location, dataset: str | None) -> tuple[Location, 
 
     The store's root is where the convention is told, and with it the array's labels.
     """
+    store, path = location, ""
     if isinstance(location, RemoteLocation):
         top, inside, path = location.url.partition(".zarr/")
-        store: Location = replace(location, url=f"{top}.zarr")
+        store = replace(location, url=f"{top}.zarr")
         path = path if inside and "?" not in path and "::" not in path else ""
     elif isinstance(location, LocalLocation):
         folder = Path(location.path)
@@ -149,8 +146,6 @@ def enclosing_store(location: Location, dataset: str | None) -> tuple[Location, 
             folder = folder.parent
         store = LocalLocation(str(folder))
         path = "/".join(Path(location.path).parts[len(folder.parts) :])
-    else:
-        path = ""
     if dataset is not None or not path.strip("/") or not (root := ZarrNode.at(store)):
         return location, dataset
     node = root.get(path)

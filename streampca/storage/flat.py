@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Sequence
 from tokenize import TokenError
-from typing import Any
 
 import numpy as np
 
@@ -30,11 +29,11 @@ class FlatArray(StoredArray):
         location: Location,
         offset: int,
         shape: Sequence[int],
-        dtype: Any,
+        dtype: np.dtype,
         strides: Sequence[int] | None = None,
     ) -> None:
         self.name, self.location, self.offset = name, location, offset
-        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
+        self.shape, self.dtype = tuple(shape), dtype
         self.strides = tuple(strides or dense_strides(shape, self.dtype.itemsize))
         if min((offset, *shape)) < 0:
             raise ReadError(f"{name} has a damaged header: shape {self.shape} at byte {offset}")
@@ -116,9 +115,8 @@ def behind_memmap(values: np.memmap) -> FlatArray | None:
         return None
     if not values.size or min(values.strides, default=0) <= 0:
         return None
-    array = FlatArray(
-        str(path), LocalLocation(str(path)), offset, values.shape, values.dtype, values.strides
-    )
+    file = LocalLocation(str(path))
+    array = FlatArray(file.name, file, offset, values.shape, values.dtype, values.strides)
     # The path may by now name another file than the one that is mapped.
     session = Session()
     for step in range(MAP_PROBES + 1):

@@ -1,5 +1,7 @@
 """Where bytes live: on a local disk, or in a zip archive. `remote.py` adds URLs."""
 
+import io
+import operator
 import os
 import struct
 import zipfile
@@ -7,7 +9,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from ..errors import NotFoundError, ReadError
 from ..kernels.workspace import Workspace
 
 Bytes = np.ndarray  # of uint8
+Stamp = tuple[int | None, object]  # a file's size, and whatever else changes when it does
 
 
 class Location(ABC):
@@ -46,10 +49,9 @@ class Location(ABC):
     def children(self) -> list[str]: ...
 
     @abstractmethod
-    def stamp(self) -> tuple[Any, ...]:
-        """The size, followed by whatever else changes when the file does."""
+    def stamp(self) -> Stamp: ...
 
-    def stamps_below(self) -> Iterator[Any]:
+    def stamps_below(self) -> Iterator[object]:
         """What changes when any file in this folder does, as far as that can be known."""
         yield from ()
 
@@ -63,11 +65,11 @@ class Location(ABC):
     def read_runs(self, starts: Sequence[int], out: Bytes) -> None:
         """Fill each row of `out` from its position in the file."""
         for start, run in zip(starts, out, strict=True):
-            run[:] = self.whole(self.read(start, len(run)), start, len(run))
+            run[:] = self.read_exactly(start, len(run))
 
-    def whole(self, data: Bytes, start: int, size: int) -> Bytes:
-        if len(data) < size:
-            raise self.truncated(start + size)
+    def read_exactly(self, start: int, size: int) -> Bytes:
+        if len(data := self.read(start, size)) < size:
+            raise self.truncated(max(start, 0) + size)
         return data
 
     def truncated(self, end: int) -> ReadError:
@@ -125,14 +127,14 @@ class LocalLocation(Location):
     def children(self) -> list[str]:
         return sorted(os.listdir(self.path))
 
-    def stamp(self) -> tuple[Any, ...]:
+    def stamp(self) -> tuple[int, int]:
         try:
             status = os.stat(self.path)
         except OSError as error:
             raise self._failure(error) from None
         return status.st_size, status.st_mtime_ns
 
-    def stamps_below(self) -> Iterator[Any]:
+    def stamps_below(self) -> Iterator[object]:
         for folder, folders, names in os.walk(self.path):
             folders.sort()
             for name in sorted(names):
@@ -145,24 +147,17 @@ def _clamped(start: int, size: int | None, length: int) -> tuple[int, int]:
     return start, length - start if size is None else min(size, length - start)
 
 
-def _fill(file: Any, start: int, out: Bytes) -> Bytes:
-    """`out` itself, filled, or as much of it as the file had."""
+def _fill(file: io.FileIO, start: int, out: Bytes) -> Bytes:
+    """As much of `out`, filled, as the file had."""
     file.seek(start)
-    done = file.readinto(out)
-    while done < len(out):
-        count = file.readinto(out[done:])
-        if not count:
-            return out[:done]
+    done = file.readinto(out.data)
+    while done < len(out) and (count := file.readinto(out[done:].data)):
         done += count
-    return out
+    return out[:done]
 
 
-class _Member(NamedTuple):
-    header: int
-    stored_size: int
-    size: int
-    method: int
-    checksum: int
+# What is kept of a `ZipInfo`, since the directory travels with every task.
+_member = operator.attrgetter("header_offset", "compress_size", "file_size", "compress_type", "CRC")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -170,25 +165,20 @@ class ZipLocation(Location):
     """A member or folder of a zip. The directory is read once; members are then read by range."""
 
     archive: Location
-    members: dict[str, _Member] = field(repr=False)
+    members: dict[str, tuple[int, int, int, int, int]] = field(repr=False)
     key: str = ""
 
     @classmethod
-    def of(cls, archive: Location, file: Any, markers: Sequence[str]) -> "ZipLocation":
+    def of(cls, archive: Location, file: str | BinaryIO, markers: Sequence[str]) -> "ZipLocation":
         """The innermost folder that holds every member whose base name is one of `markers`."""
         try:
             with zipfile.ZipFile(file) as opened:
                 entries = opened.infolist()
-        except zipfile.BadZipFile as error:
+        except (zipfile.BadZipFile, ValueError) as error:  # fsspec's, for a seek before 0
             raise ReadError(f"{archive.name} is a truncated or damaged zip: {error}") from None
         # Where a name repeats, the last entry is the one in force.
-        members = {
-            e.filename: _Member(
-                e.header_offset, e.compress_size, e.file_size, e.compress_type, e.CRC
-            )
-            for e in entries
-            if not e.is_dir() and not e.filename.startswith("__MACOSX/")
-        }
+        files = (e for e in entries if not e.is_dir() and not e.filename.startswith("__MACOSX/"))
+        members = {entry.filename: _member(entry) for entry in files}
         marked = [name for name in members if name.rpartition("/")[2] in markers]
         return cls(archive, members, os.path.commonprefix(marked).rpartition("/")[0])
 
@@ -198,7 +188,8 @@ class ZipLocation(Location):
 
     @property
     def seekable(self) -> bool:  # type: ignore[override]
-        return all(self.members[name].method == zipfile.ZIP_STORED for name in self._below())
+        members = (self.members[name] for name in self._below())
+        return all(method == zipfile.ZIP_STORED for *_, method, _ in members)
 
     def _below(self) -> Iterator[str]:
         prefix = f"{self.key}/".lstrip("/")
@@ -222,7 +213,7 @@ class ZipLocation(Location):
         if not self.exists():
             raise self.absent()
         header, stored, length, method, checksum = self.members[self.key]
-        sizes = self.archive.whole(self.archive.read(header + 26, 4), header + 26, 4)
+        sizes = self.archive.read_exactly(header + 26, 4)
         body = header + 30 + sum(struct.unpack("<HH", sizes.tobytes()))
         start, size = _clamped(start, size, length)
         if method == zipfile.ZIP_STORED and size < length:
@@ -246,5 +237,5 @@ class ZipLocation(Location):
         below = (name.removeprefix(f"{self.key}/") for name in self._below())
         return sorted({name.partition("/")[0] for name in below})
 
-    def stamp(self) -> tuple[Any, ...]:
+    def stamp(self) -> Stamp:
         return self.archive.stamp()

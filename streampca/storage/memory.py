@@ -3,14 +3,15 @@
 import math
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from ..options import Data
 from .arrays import Box, Session, StoredArray, extent
 
 
-def unmasked(values: Any) -> np.ndarray:
+def unmasked(values: Data) -> np.ndarray:
     """A plain array, with NaN where a masked one is masked."""
     if hasattr(values, "filled") and hasattr(values, "mask") and np.any(values.mask):
         return values.astype(with_room_for_gaps(values.dtype)).filled(np.nan)
@@ -22,18 +23,18 @@ def with_room_for_gaps(dtype: np.dtype) -> np.dtype:
 
 
 class MemoryArray(StoredArray):
-    """Anything in this process that can be sliced. Masked values become NaN."""
+    """Datathing in this process that can be sliced. Masked values become NaN."""
 
     portable = False
     seconds_per_byte = 0.0
 
-    def __init__(self, values: Any, name: str, dtype: Any = None) -> None:
+    def __init__(self, values: Data, name: str, dtype: DTypeLike | None = None) -> None:
         self.values, self.name, self.shape = values, name, tuple(values.shape)
         self.dtype = np.dtype(dtype or values.dtype)
         if isinstance(values, np.ndarray) and np.any(getattr(values, "mask", False)):
             self.dtype = with_room_for_gaps(self.dtype)
 
-    def _slice(self, box: Box) -> Any:
+    def _slice(self, box: Box) -> Data:
         return self.values[box]
 
     def read(self, box: Box, session: Session) -> np.ndarray:
@@ -44,7 +45,7 @@ class MemoryArray(StoredArray):
     def read_bytes(self, size: Sequence[int], threads: int) -> int:
         return 0 if type(self.values) is np.ndarray else 16 * math.prod(size)
 
-    def fingerprint(self) -> Iterator[Any]:
+    def fingerprint(self) -> Iterator[object]:
         yield from super().fingerprint()
         step = max(1, 2**20 // max(1, math.prod(self.shape[1:])))
         for first in range(0, self.shape[0], step):

@@ -3,7 +3,6 @@
 import io
 import math
 import struct
-from typing import Any
 
 import numpy as np
 
@@ -47,8 +46,8 @@ class _Header:
     def dtype(self) -> np.dtype:
         return np.dtype(_TYPES[self.number(">i")])
 
-    def attributes(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+    def attributes(self) -> dict[str, object]:
+        found: dict[str, object] = {}
         for _ in self.entries():
             name, dtype = self.name(), self.dtype()
             data = self.take(self.number() * dtype.itemsize)
@@ -59,7 +58,8 @@ class _Header:
 def _parse(location: Location, header: _Header) -> Node:
     records = header.number()
     dims = [(header.name(), header.number()) for _ in header.entries()]
-    root = Leaf(location.name, attrs=header.attributes())
+    root = Leaf(location.name)
+    root.attrs = header.attributes()
     variables, record_bytes = [], []
     for _ in header.entries():
         name, axes = header.name(), [dims[header.number()] for _ in range(header.number())]
@@ -79,7 +79,8 @@ def _parse(location: Location, header: _Header) -> Node:
         if axes and not axes[0][1]:
             strides[0] = record
         array = FlatArray(f"{location.name}:{name}", location, offset, shape, dtype, strides)
-        root.members[name] = Leaf(location.name, name, array, attrs, tuple(dim for dim, _ in axes))
+        root.members[name] = leaf = Leaf(location.name, name, array)
+        leaf.attrs, leaf.dims = attrs, tuple(dim for dim, _ in axes)
     return root
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ class Node(ABC):
     def array(self) -> StoredArray:
         raise DataError(f"{self.name} is a group, not an array; it holds {listing(self.keys())}")
 
-    @property
+    @cached_property
     def dims(self) -> tuple[str, ...] | None:
         """The names of an array's axes, where the storage records them."""
         return None
@@ -99,22 +100,15 @@ def as_text(values: np.ndarray) -> np.ndarray:
 class Leaf(Node):
     """An array that is already described, or a flat group of such."""
 
-    def __init__(
-        self,
-        file: str,
-        path: str = "",
-        array: StoredArray | None = None,
-        attrs: dict[str, Any] | None = None,
-        dims: tuple[str, ...] | None = None,
-    ) -> None:
-        self.file, self.path = file, path
-        self._array, self._attrs, self._dims = array, attrs or {}, dims
+    def __init__(self, file: str, path: str = "", array: StoredArray | None = None) -> None:
+        self.file, self.path, self._array = file, path, array
+        self.attrs: dict[str, object] = {}
         self.members: dict[str, Node] = {}
         if array:
             self.shape, self.dtype = array.shape, array.dtype
 
-    def attr(self, name: str) -> Any:
-        return self._attrs.get(name)
+    def attr(self, name: str) -> object:
+        return self.attrs.get(name)
 
     def keys(self) -> list[str]:
         return list(self.members)
@@ -124,7 +118,3 @@ class Leaf(Node):
 
     def array(self) -> StoredArray:
         return self._array or super().array()
-
-    @property
-    def dims(self) -> tuple[str, ...] | None:
-        return self._dims

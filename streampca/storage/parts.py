@@ -247,11 +247,9 @@ class DensePart(Part):
 
     def read_bytes(self, limits: Limits, threads: int) -> int:
         rows = min(limits.band_rows, self.shape[0])
-        largest = max(
-            boxes(self._row_shape, 0, rows), key=lambda b: math.prod(extent(b)), default=None
-        )
-        if largest is None:
+        if not (band := list(boxes(self._row_shape, 0, rows))):
             return 0
+        largest = max(band, key=lambda box: math.prod(extent(box)))
         held = self.array.read_bytes(extent(self._across(self.row_axes, largest)), threads)
         if len(self.array.shape) > 2:  # flattening may copy, while the last copy is still held
             held += 2 * rows * self.shape[1] * self.array.dtype.itemsize

@@ -1,7 +1,6 @@
 """URLs, through fsspec. Credentials stay out of every name, message and traceback."""
 
 import glob
-import io
 import re
 import threading
 import time
@@ -11,14 +10,17 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from email.utils import mktime_tz, parsedate_tz
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 from urllib.parse import unquote
 
 import numpy as np
 
 from ..errors import MissingExtraError, ReadError
 from ..kernels.workspace import Workspace
-from .locations import Bytes, Location
+from .locations import Bytes, LocalLocation, Location, Stamp
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem as FileSystem
 
 T = TypeVar("T")
 
@@ -36,7 +38,7 @@ def is_url(text: str) -> bool:
     return bool(re.match(r"(\w+::)*[a-zA-Z][a-zA-Z0-9+.-]+://", text))
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _texts(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping | list | tuple):
@@ -74,7 +76,7 @@ def _asked_pause(error: BaseException) -> float:
     return float(asked) if asked.isdecimal() else 0
 
 
-def _origin(system: Any) -> Any:
+def _origin(system: "FileSystem") -> "FileSystem":
     """The file system behind any caches, which garble sizes and take failures for absence."""
     from fsspec.implementations.cached import CachingFileSystem
 
@@ -123,15 +125,6 @@ class RemoteLocation(Location):
         bare = (link.partition("?")[0] if link.startswith("http") else link for link in self._links)
         return re.sub(r"://[^/]*@", "://", "::".join(bare))
 
-    @property
-    def is_glob(self) -> bool:
-        return any(map(glob.has_magic, self._around_query()[0].split("/")[self._path_start :]))
-
-    @property
-    def _path_start(self) -> int:
-        """Which of the parts between slashes is the first. A path in an archive has no host."""
-        return 2 if self._around_query()[1] == "::" else 3
-
     def _around_query(self) -> tuple[str, str, str]:
         """The URL up to the end of the file's own path, and what follows that."""
         if self.is_http:
@@ -167,7 +160,7 @@ class RemoteLocation(Location):
             return _with_defaults(protocol, self.options)
         return {**self.options, protocol: _with_defaults(protocol, self.options.get(protocol, {}))}
 
-    def _request(self, call: Callable[[Any, str], T]) -> T:
+    def _request(self, call: Callable[["FileSystem", str], T]) -> T:
         """`call(filesystem, path)`, tried again while it fails in a way that may pass."""
         try:
             import tenacity
@@ -176,12 +169,13 @@ class RemoteLocation(Location):
             system, path = url_to_fs(self.url, **self._settings())
             backoff = tenacity.wait_random_exponential(0.05, max=4)
 
-            def asked(state: Any) -> float:
-                return _asked_pause(state.outcome.exception())
+            def asked(state: tenacity.RetryCallState) -> float:
+                error = state.outcome.exception() if state.outcome else None
+                return _asked_pause(error) if error else 0
 
-            def give_up(state: Any) -> bool:
-                late = state.seconds_since_start + state.upcoming_sleep > PATIENCE_SECONDS
-                return bool(late or (state.attempt_number >= ATTEMPTS and not asked(state)))
+            def give_up(state: tenacity.RetryCallState) -> bool:
+                late = (state.seconds_since_start or 0) + state.upcoming_sleep > PATIENCE_SECONDS
+                return late or (state.attempt_number >= ATTEMPTS and not asked(state))
 
             return tenacity.Retrying(
                 retry=tenacity.retry_if_exception(_may_pass),
@@ -191,8 +185,8 @@ class RemoteLocation(Location):
             )(call, system, path)
         except ImportError as error:
             failure: Exception = MissingExtraError(
-                f"reading {self.name} needs `pip install streampca[remote]`, or fsspec's package "
-                f"for its protocol: {error}"
+                f"reading {self.name} needs `pip install fsspec aiohttp s3fs tenacity`, or "
+                f"fsspec's package for its protocol: {error}"
             )
         except Exception as error:
             failure = self.absent() if _is_absence(error) else self._failure(error)
@@ -206,11 +200,11 @@ class RemoteLocation(Location):
             return np.empty(0, np.uint8)
         chained = len(self._links) > 1
         if chained and start < 0:
-            start = max(0, self.stamp()[0] + start)
+            start = max(0, _size(self) + start)
         end = None if size is None or start < 0 else start + size
         limits = {"start": start, "end": end} if start or end else {}
 
-        def fetch(system: Any, path: str) -> Any:
+        def fetch(system: "FileSystem", path: str) -> bytes:
             try:
                 with _DOWNLOADS[hash(path) % len(_DOWNLOADS)] if chained else nullcontext():
                     return system.cat_file(path, **limits)
@@ -235,14 +229,11 @@ class RemoteLocation(Location):
 
     def _listing(self) -> dict[str, bool]:
         """The names in this folder, and whether each is a folder."""
-
-        def entries(system: Any, path: str) -> list[Any]:
-            found = _origin(system).ls(path, detail=True)
-            return [entry for entry in found if entry["name"].rstrip("/") != path.rstrip("/")]
-
+        own, entries = self._request(lambda fs, path: (path, _origin(fs).ls(path, detail=True)))
         names = {
-            entry["name"].rstrip("/").rpartition("/")[2]: entry["type"] == "directory"
-            for entry in self._request(entries)
+            name.rpartition("/")[2]: entry["type"] == "directory"
+            for entry in entries
+            if (name := entry["name"].rstrip("/")) != own.rstrip("/")
         }
         if self.is_http:  # a listing page also has links that sort it
             return {name: folder for name, folder in names.items() if "?" not in name}
@@ -252,10 +243,15 @@ class RemoteLocation(Location):
         return sorted(self._listing())
 
     def glob(self) -> list["RemoteLocation"]:
-        """fsspec's own would pass over a folder that it failed to list, and so lose its files."""
+        """The matches, or this location itself if it has no wildcard.
+
+        fsspec's own would pass over a folder that it failed to list, and so lose its files.
+        """
         base, mark, query = self._around_query()
         parts = base.rstrip("/").split("/")
-        first = next(at for at in range(self._path_start, len(parts)) if glob.has_magic(parts[at]))
+        in_path = range(2 if mark == "::" else 3, len(parts))  # a path in an archive has no host
+        if not (first := next((at for at in in_path if glob.has_magic(parts[at])), None)):
+            return [self]
         root = replace(self, url="/".join([*parts[:first], ""]) + mark + query)
         return list({found.url: found for found in root._matches(parts[first:])}.values())
 
@@ -278,51 +274,35 @@ class RemoteLocation(Location):
             elif is_folder:
                 yield from self.child(name)._matches(rest)
 
-    def stamp(self) -> tuple[Any, ...]:
+    def stamp(self) -> Stamp:
         return _stamp(self._request(lambda system, path: _origin(system).info(path)))
 
-    def stamps_below(self) -> Iterator[Any]:
+    def stamps_below(self) -> Iterator[object]:
         if self.listable:
             found = self._request(lambda system, path: _origin(system).find(path, detail=True))
             yield from ((name, _stamp(found[name])) for name in sorted(found))
 
 
-def _stamp(info: Mapping[str, Any]) -> tuple[Any, ...]:
+def _stamp(info: Mapping[str, Any]) -> Stamp:
     marks = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified")
     return info.get("size"), next((str(info[mark]) for mark in marks if info.get(mark)), None)
 
 
-class RangeFile(io.RawIOBase):
-    """A location as a file object, for the libraries that parse headers."""
-
-    def __init__(self, location: Location) -> None:
-        from fsspec.caching import BlockCache
-
-        self._size, self._position = location.stamp()[0], 0
-        if self._size is None:
-            raise ReadError(f"the server of {location.name} does not give the file's size")
-        self._cache = BlockCache(
-            2**16, lambda a, b: location.read(a, min(b, self._size) - a).tobytes(), self._size, 64
-        )
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return int(self._position)
-
-    def readinto(self, buffer: Any) -> int:
-        stop = min(self._position + len(buffer), self._size)
-        data = self._cache._fetch(self._position, stop)
-        memoryview(buffer).cast("B")[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+def _size(location: Location) -> int:
+    if (size := location.stamp()[0]) is None:
+        raise ReadError(f"the server of {location.name} does not give the file's size")
+    return size
 
 
-def as_file(location: Location) -> Any:
-    """What h5py, zipfile and SciPy open: a path if there is one, else a file object."""
-    return getattr(location, "path", None) or RangeFile(location)
+def as_file(location: Location) -> str | BinaryIO:
+    """What h5py and zipfile open: a path if there is one, else a file object."""
+    if isinstance(location, LocalLocation):
+        return location.path
+    from fsspec.spec import AbstractBufferedFile
+
+    class RangeFile(AbstractBufferedFile):
+        def _fetch_range(self, start: int, end: int) -> bytes:
+            return location.read(start, min(end, self.size) - start).tobytes()
+
+    cache = {"cache_type": "blockcache", "cache_options": {"maxblocks": 64}}
+    return RangeFile(None, location.name, block_size=2**16, size=_size(location), **cache)

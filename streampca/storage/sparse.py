@@ -79,13 +79,8 @@ class SparsePart(Part):
 
     def __post_init__(self) -> None:
         vars(self).update(dtype=self.data.dtype)
-        lines = self._lines[0]
-        shapes = [array.shape for array in self.arrays]
-        if (
-            any(len(shape) != 1 for shape in shapes)
-            or shapes[0] != shapes[1]
-            or shapes[2] != (lines + 1,)
-        ):
+        data, indices, indptr = shapes = [array.shape for array in self.arrays]
+        if len(data) != 1 or indices != data or indptr != (self._lines[0] + 1,):
             raise ReadError(
                 f"{self.name}: data, indices and indptr have shapes {shapes}, "
                 f"which do not make a sparse matrix of shape {self.shape}"
@@ -151,13 +146,7 @@ class SparsePart(Part):
             )
 
     def _stored_lines(
-        self,
-        start: int,
-        stop: int,
-        most_lines: int,
-        most_entries: int,
-        session: Session,
-        wanted: Wanted,
+        self, lines: range, most_lines: int, most_entries: int, session: Session, wanted: Wanted
     ) -> Iterator[_Lines]:
         # Only `data` counts towards the passes made.
         tally = ReadCounts(checksums=session.tally.checksums)
@@ -165,6 +154,7 @@ class SparsePart(Part):
         uncounted.tally.absent_chunks = 0
         data = _Forward(self.data, session, self._refuse_lost)
         indices, indptr = (_Forward(each, uncounted, self._refuse_lost) for each in self.arrays[1:])
+        start, stop = lines.start, lines.stop
         while start < stop:
             bounds = indptr.take(start, min(start + most_lines, stop) + 1).astype(np.int64)
             wrong = (np.diff(bounds) < 0) | (bounds[:-1] < 0) | (bounds[1:] > self.stored_values)
@@ -195,10 +185,8 @@ class SparsePart(Part):
         self, start: int, stop: int, limits: Limits, session: Session, wanted: Wanted
     ) -> Iterator[tuple[int, Matrix]]:
         if self.by_rows:
-            entries = self._entries(limits.block_rows)
-            for lines in self._stored_lines(
-                start, stop, limits.block_rows, entries, session, wanted
-            ):
+            rows, entries = range(start, stop), self._entries(limits.block_rows)
+            for lines in self._stored_lines(rows, limits.block_rows, entries, session, wanted):
                 yield lines.first, self._checked(lines)
             return
         for first, last in self._bands(start, stop, self._entries(limits.band_rows), session):
@@ -210,8 +198,8 @@ class SparsePart(Part):
 
     def _scan(self, session: Session) -> Iterator[_Lines]:
         """All of a CSC matrix."""
-        columns = self.shape[1]
-        return self._stored_lines(0, columns, SCAN_LINES, SCAN_ENTRIES, session, lambda *_: True)
+        columns = range(self.shape[1])
+        return self._stored_lines(columns, SCAN_LINES, SCAN_ENTRIES, session, lambda *_: True)
 
     def _bands(
         self, start: int, stop: int, entries: int, session: Session
@@ -236,9 +224,8 @@ class SparsePart(Part):
         """Rows of a CSC matrix, which takes a scan of all of it."""
         from scipy.sparse import vstack
 
-        pieces = []
-        for columns in map(self._checked, self._scan(session)):
-            pieces.append(columns if last - first == self.shape[0] else columns[:, first:last])
+        whole, scanned = last - first == self.shape[0], map(self._checked, self._scan(session))
+        pieces = [columns if whole else columns[:, first:last] for columns in scanned]
         stacked = vstack(pieces, format="csr")
         del pieces
         return stacked.T.tocsr()

@@ -4,8 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
 
 import h5py
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from ...errors import ReadError, StreamPCAError, UnsupportedDataError
 from ...sizes import ceil_div
 from .. import codecs
-from ..arrays import Boundaries, Box, Session, StoredArray, box_text, extent, regular_grid
+from ..arrays import Box, Session, StoredArray, box_text, extent, regular_grid
 from ..chunks import ChunkedArray, Stored
 from ..flat import FlatArray
 from ..locations import LocalLocation, Location
@@ -84,13 +83,13 @@ class Hdf5Node(Node):
     """`remote` is the location of a file that h5py reads through a file object."""
 
     def __init__(
-        self, item: Any, file: str, path: str = "", remote: Location | None = None
+        self, item: h5py.HLObject, file: str, path: str = "", remote: Location | None = None
     ) -> None:
         self.item, self.file, self.path, self.remote = item, file, path, remote
         if isinstance(item, h5py.Dataset):
             self.shape, self.dtype = item.shape or (), item.dtype
         # Each convention asks the same questions, and a glob may have thousands of files.
-        self._children: dict[str, Node | None] = {}
+        self._children: dict[str, Node] = {}
 
     @cached_property
     def _attr_names(self) -> set[str]:
@@ -100,7 +99,7 @@ class Hdf5Node(Node):
     def _keys(self) -> dict[str, None]:
         return dict.fromkeys(self.item if self.shape is None else ())
 
-    def attr(self, name: str) -> Any:
+    def attr(self, name: str) -> object:
         try:
             value = self.item.attrs[name] if name in self._attr_names else None
         except (OSError, TypeError):  # PyTables writes types that h5py cannot read
@@ -113,13 +112,11 @@ class Hdf5Node(Node):
     def child(self, key: str) -> Node | None:
         if key in self._keys and key not in self._children:
             item = self._follow(key)
-            usable = isinstance(item, h5py.Group | h5py.Dataset)
-            self._children[key] = (
-                Hdf5Node(item, self.file, self.below(key), self.remote) if usable else None
-            )
+            if isinstance(item, h5py.Group | h5py.Dataset):
+                self._children[key] = Hdf5Node(item, self.file, self.below(key), self.remote)
         return self._children.get(key)
 
-    def _follow(self, key: str) -> Any:
+    def _follow(self, key: str) -> h5py.HLObject | None:
         item = self.item.get(key)
         if item is not None and item.id.fileno == self.item.id.fileno:
             return item
@@ -131,17 +128,15 @@ class Hdf5Node(Node):
         if not isinstance(link, h5py.ExternalLink | h5py.SoftLink):
             raise ReadError(f"{self.name} is damaged: {key!r} cannot be opened")
         target = f"{link.filename}:{link.path}" if hasattr(link, "filename") else link.path
-        remedy = (
-            "is lost. Put it back"
-            if by_path
-            else "cannot be followed from here. Give that file itself"
-        )
+        remedy = "cannot be followed from here. Give that file itself"
+        if by_path:
+            remedy = "is lost. Put it back"
         raise LostLinkError(
             f"{self.file}: {self.below(key)!r} is a link to {target}, which {remedy}, "
             "or name another array with dataset="
         )
 
-    @property
+    @cached_property
     def dims(self) -> tuple[str, ...] | None:
         if "DIMENSION_LIST" not in self._attr_names or not all(map(len, self.item.dims)):
             return None
@@ -164,10 +159,10 @@ class Hdf5Chunks(ChunkedArray):
         self.name, self.location = name, location
         self.shape, self.dtype = dataset.shape, dataset.dtype
         self.watch(location)
-        boundaries = regular_grid(self.shape, dataset.chunks)
+        self.chunk_grid = regular_grid(self.shape, dataset.chunks)
         self.table = ChunkTable(dataset)
         fill = 0 if self.table.complete else fill_value(dataset)
-        self.describe(boundaries, filters, fill, range(len(boundaries)))
+        self.describe(filters, fill, range(dataset.ndim))
         self.complete, self.index_bytes = self.table.complete, self.table.peak_bytes
         self.table.add_user_block(dataset, location)
         if filters:
@@ -213,6 +208,8 @@ class Hdf5Dataset(StoredArray):
         self.portable = False
         if location:
             self.watch(location)
+        if self.chunks:
+            self.grid = self.chunk_grid = regular_grid(self.shape, self.chunks)
         self.table: ChunkTable | None = None
         self.empty = not (dataset.id.get_storage_size() or dataset.is_virtual or dataset.external)
         if self.chunks and dataset.id.get_num_chunks() < math.prod(chunk_counts(dataset)):
@@ -245,16 +242,8 @@ class Hdf5Dataset(StoredArray):
             self.linked = [*self.linked, (raw, stamp)]
             self.portable &= os.path.isabs(path)  # a worker may have another working folder
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"handle": None}
-
-    @cached_property
-    def grid(self) -> tuple[Boundaries, ...]:
-        return regular_grid(self.shape, self.chunks or [1] * len(self.shape))
-
-    @property
-    def chunk_grid(self) -> tuple[Boundaries, ...]:
-        return self.grid if self.chunks else super().chunk_grid
 
     def _open(self, session: Session) -> h5py.Dataset:
         import hdf5plugin  # noqa: F401  registers the filters, in whichever process reads
@@ -306,17 +295,13 @@ def _virtual(
     dataset: h5py.Dataset, name: str, location: Location | None, nested: bool
 ) -> StoredArray:
     by_h5py = Hdf5Dataset(dataset, name, location)
-    mappings = virtual_mappings(
-        dataset, name, lambda item, label: describe(item, label, None, True)
-    )
+    mappings = virtual_mappings(dataset, name, partial(describe, nested=True))
     if mappings.sources:
         by_h5py.inherit_from(mappings.sources)
         by_h5py.portable &= location is not None
-    by_h5py.linked = [
-        *by_h5py.linked,
-        *(s for m in mappings.members for s in (*m.stamps, *m.linked)),
-    ]
-    if nested or not mappings.simple:
+    numbered = (stamp for member in mappings.members for stamp in (*member.stamps, *member.linked))
+    by_h5py.linked = [*by_h5py.linked, *numbered]
+    if nested or not mappings.placements:
         return AssembledArray(by_h5py, mappings.fills)
     return VirtualArray(by_h5py, fill_value(dataset), mappings.placements)
 

@@ -98,19 +98,16 @@ class ChunkTable:
 
         They have done so if their bytes are the values that HDF5 reads.
         """
-        rows = np.flatnonzero(
-            (self.entries[:, 1] == math.prod(dataset.chunks) * dataset.dtype.itemsize)
-            & (self.entries[:, 2] == 0)
-        )
+        chunk_bytes = math.prod(dataset.chunks) * dataset.dtype.itemsize
+        rows = np.flatnonzero((self.entries[:, 1] == chunk_bytes) & (self.entries[:, 2] == 0))
         partial = np.zeros(len(rows), bool)
         for step, size, chunk in zip(self.steps, dataset.shape, dataset.chunks, strict=True):
             partial |= self.keys[rows] // step % ceil_div(size, chunk) == size // chunk
 
         def is_unfiltered(row: int) -> bool:
             corner = self._corner(dataset, row)
-            stored = np.ndarray(
-                dataset.chunks, dataset.dtype, dataset.id.read_direct_chunk(corner)[1]
-            )
+            _, data = dataset.id.read_direct_chunk(corner)
+            stored = np.ndarray(dataset.chunks, dataset.dtype, data)
             try:
                 values = dataset[tuple(map(slice, corner, np.add(corner, dataset.chunks)))]
             except OSError:  # a filter was needed

@@ -8,9 +8,12 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from ..atomic import new_hdf5, replacing
+
+if TYPE_CHECKING:
+    import h5py
 
 USER_BLOCK = 512
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -30,7 +33,7 @@ def first_bytes(path: Path) -> bytes:
 
 
 @contextmanager
-def writing_sealed(target: Path, kind: str) -> Iterator[Any]:
+def writing_sealed(target: Path, kind: str) -> Iterator["h5py.File"]:
     """A new HDF5 file, which is sealed and replaces `target` if the block ends without an error."""
     with replacing(target, durable=True) as draft:
         with new_hdf5(draft, USER_BLOCK) as file:
@@ -42,7 +45,7 @@ def writing_sealed(target: Path, kind: str) -> Iterator[Any]:
 
 
 @contextmanager
-def reading_sealed(path: Path, kind: str) -> Iterator[Any]:
+def reading_sealed(path: Path, kind: str) -> Iterator["h5py.File"]:
     """The open file, or a `ValueError` if its seal does not hold.
 
     Format 1 has no user block, so it begins with HDF5's signature. No few flipped bits make a

@@ -6,20 +6,20 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import h5py
 import numpy as np
 
 from ...errors import ReadError
-from ..arrays import Boundaries, Box, Session, StoredArray, cells, extent, largest_step
+from ..arrays import Boundaries, Box, Fill, Session, StoredArray, cells, extent, largest_step
 
 Describe = Callable[[h5py.Dataset, str], StoredArray]
 
 NUMBER = "\x01"  # stands for a series' %b in a name whose %% have been undone
 
 
-def fill_value(dataset: h5py.Dataset) -> Any:
+def fill_value(dataset: h5py.Dataset) -> Fill:
     defined = dataset.id.get_create_plist().fill_value_defined()
     return 0 if defined == h5py.h5d.FILL_VALUE_UNDEFINED else dataset.fillvalue
 
@@ -46,11 +46,8 @@ class Placement(NamedTuple):
         if own is None:
             return [start, stop]
         boundaries, part = grid[own], self.inside[own]
-        return [
-            start,
-            *(boundaries[cell] - part.start + start for cell in cells(boundaries, part)[1:]),
-            stop,
-        ]
+        inner = (boundaries[cell] - part.start + start for cell in cells(boundaries, part)[1:])
+        return [start, *inner, stop]
 
     def is_chunked(self, axis: int) -> bool:
         return axis in self.axes and largest_step(self.source.grid[self.axes[axis]]) > 1
@@ -65,7 +62,7 @@ class Placement(NamedTuple):
 
 
 class Mappings(NamedTuple):
-    """`simple` says that `placements` describe the whole dataset.
+    """`placements` describe the whole dataset, or else there are none.
 
     `members` are the sources of numbered series, and `fills` what HDF5 gives for values it lacks.
     """
@@ -73,8 +70,7 @@ class Mappings(NamedTuple):
     sources: list[StoredArray]
     members: list[StoredArray]
     placements: list[Placement]
-    simple: bool
-    fills: list[Any]
+    fills: list[Fill]
 
 
 def _source_paths(dataset: h5py.Dataset, name: str) -> Iterator[str]:
@@ -89,7 +85,7 @@ def _source_paths(dataset: h5py.Dataset, name: str) -> Iterator[str]:
         yield os.path.join(folder, name)
 
 
-def _box(space: Any, shape: Sequence[int]) -> Box | None:
+def _box(space: h5py.h5s.SpaceID, shape: Sequence[int]) -> Box | None:
     if space.get_select_type() == h5py.h5s.SEL_ALL:
         return tuple(slice(0, size) for size in shape)
     if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
@@ -102,16 +98,15 @@ def _box(space: Any, shape: Sequence[int]) -> Box | None:
     return tuple(slice(s, s + c * b) for s, c, b in zip(starts, counts, blocks, strict=True))
 
 
-def _count(space: Any, shape: Sequence[int]) -> int:
+def _count(space: h5py.h5s.SpaceID, shape: Sequence[int]) -> int:
     """How many values of an array a selection takes, which may reach past it without limit."""
     if space.get_select_type() == h5py.h5s.SEL_ALL:
         return math.prod(shape)
     if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
         return int(space.get_select_npoints())
     total = 1
-    for size, start, stride, count, block in zip(
-        shape, *space.get_regular_hyperslab(), strict=False
-    ):
+    slab = space.get_regular_hyperslab()
+    for size, start, stride, count, block in zip(shape, *slab, strict=False):
         whole, rest = divmod(max(0, size - start), max(stride, block))
         total *= min(count * block, whole * block + min(rest, block))
     return total
@@ -157,10 +152,9 @@ def _open_source(
 
 def _placement(source: StoredArray, inside: Box, target: Box, dtype: np.dtype) -> Placement | None:
     """None where HDF5 would have to reshape or convert the values."""
-    short = len(inside) != len(source.shape) or any(
-        part.stop > size for part, size in zip(inside, source.shape, strict=True)
-    )
-    if short or math.prod(extent(inside)) != math.prod(extent(target)):
+    beyond = any(part.stop > size for part, size in zip(inside, source.shape, strict=False))
+    same_count = math.prod(extent(inside)) == math.prod(extent(target))
+    if len(inside) != len(source.shape) or beyond or not same_count:
         raise ReadError(f"{source.name} has shape {source.shape}, not the one that was mapped")
     lengths = [[size for size in extent(box) if size != 1] for box in (inside, target)]
     same = lengths[0] == lengths[1] and source.dtype == dtype
@@ -171,7 +165,8 @@ def virtual_mappings(dataset: h5py.Dataset, name: str, describe: Describe) -> Ma
     sources: dict[tuple[str, str], StoredArray] = {}
     members: list[StoredArray] = []
     placements: list[Placement | None] = []
-    fills, supplied = [], 0
+    fills: list[Fill] = []
+    supplied = 0
 
     def describe_source(item: h5py.Dataset, label: str) -> StoredArray:
         array = describe(item, label)
@@ -199,8 +194,8 @@ def virtual_mappings(dataset: h5py.Dataset, name: str, describe: Describe) -> Ma
         supplied += min(offered, _count(target_space, dataset.shape))
     if supplied < dataset.size:
         fills.append(fill_value(dataset))
-    simple = bool(placements) and all(placements)
-    return Mappings(list(sources.values()), members, list(filter(None, placements)), simple, fills)
+    plain = list(filter(None, placements)) if all(placements) else []
+    return Mappings(list(sources.values()), members, plain, fills)
 
 
 class AssembledArray(StoredArray):
@@ -209,14 +204,11 @@ class AssembledArray(StoredArray):
     So where parts are known to be lacking, a sample of nothing but `fills` counts as unwritten.
     """
 
-    def __init__(self, whole: StoredArray, fills: Sequence[Any]) -> None:
+    def __init__(self, whole: StoredArray, fills: Sequence[Fill]) -> None:
         self.whole, self.name, self.shape, self.dtype = whole, whole.name, whole.shape, whole.dtype
         self.inherit_from([whole])
+        self.chunk_grid = self.grid
         self.fills, self.complete = list(np.unique(np.array(fills).astype(self.dtype))), not fills
-
-    @property
-    def chunk_grid(self) -> tuple[Boundaries, ...]:
-        return self.grid
 
     def _filled(self, values: np.ndarray) -> np.ndarray:
         filled = np.zeros(values.shape, bool)
@@ -253,7 +245,7 @@ def _uncovered(size: Sequence[int], boxes: Sequence[Box]) -> int:
 class VirtualArray(StoredArray):
     """Boxes of other arrays, each read on its own chunk grid."""
 
-    def __init__(self, whole: StoredArray, fill: Any, placements: Sequence[Placement]) -> None:
+    def __init__(self, whole: StoredArray, fill: Fill, placements: Sequence[Placement]) -> None:
         self.name, self.shape, self.dtype = whole.name, whole.shape, whole.dtype
         self.fill, self.placements = fill, placements
         self.inherit_from([whole])
@@ -262,14 +254,10 @@ class VirtualArray(StoredArray):
         self.stops = np.array([[part.stop for part in p.target] for p in placements])
         axes = range(len(self.shape))
         self.grid = tuple(map(self._reading_boundaries, axes))
-        self._chunk_grid = tuple(map(self._stored_boundaries, axes))
-
-    @property
-    def chunk_grid(self) -> tuple[Boundaries, ...]:
-        return self._chunk_grid
+        self.chunk_grid = tuple(map(self._stored_boundaries, axes))
 
     def _reading_boundaries(self, axis: int) -> Boundaries:
-        """Anywhere but inside a source's chunk."""
+        """Fillwhere but inside a source's chunk."""
         chunked = [p.marks(axis, p.source.grid) for p in self.placements if p.is_chunked(axis)]
         if not chunked:
             return range(self.shape[axis] + 1)
@@ -308,12 +296,10 @@ class VirtualArray(StoredArray):
     def read_bytes(self, size: Sequence[int], threads: int) -> int:
         """The box may lie anywhere, so the costliest source counts."""
         costs = {}
-        for source, inside, target in self.placements:
+        for placement in self.placements:
+            source, inside, target = placement
             if (key := (id(source), extent(inside))) not in costs:
-                part = tuple(
-                    slice(at.start, min(at.stop, at.start + n))
-                    for at, n in zip(target, size, strict=True)
-                )
-                wanted = Placement(source, inside, target).source_box(part)
-                costs[key] = source.read_bytes(extent(wanted), threads)
+                lengths = zip(target, size, strict=True)
+                part = tuple(slice(at.start, min(at.stop, at.start + n)) for at, n in lengths)
+                costs[key] = source.read_bytes(extent(placement.source_box(part)), threads)
         return 2 * super().read_bytes(size, threads) + max(costs.values())

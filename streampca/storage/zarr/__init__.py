@@ -1,1 +1,3 @@
 """Zarr v2 and v3."""
+
+METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")

@@ -5,61 +5,24 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
 from ...errors import ReadError, UnsupportedDataError
-from .. import codecs
-from ..arrays import (
-    Boundaries,
-    Box,
-    Session,
-    StoredArray,
-    box_text,
-    cut,
-    extent,
-    largest_step,
-    regular_grid,
-)
+from ..arrays import Box, Session, box_text, cut, extent, largest_step, regular_grid
 from ..checksums import checksum
-from ..chunks import ChunkedArray, Stored, is_present
+from ..chunks import ChunkedArray, LocatedChunks, Stored
 from ..locations import Location
 from ..remote import REQUESTS_IN_FLIGHT
-from .metadata import (
-    Layout,
-    Metadata,
-    Sharding,
-    check_understood,
-    dtype_of,
-    file_grid,
-    fill_value,
-    key_format,
-    layout_of,
-    sharding_of,
-)
+from . import METADATA_FILES
+from .metadata import Layout, Metadata, dtype_of, file_grid, fill_value, key_format, sharding_of
 
-METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 KEPT_INDEXES, KEPT_INDEX_BYTES = 4096, 2**21  # of shards, in one session
 LARGE_FILE_BYTES = 2**16  # decoded one at a time; smaller files share a call to zarr-python
 _NO_CHUNK = 2**64 - 1
 
 
-def _shard_index(shard: Location, sharding: Sharding) -> np.ndarray | None:
-    """The start and size of each chunk in a shard; None if there is no such shard."""
-    size = sharding.index_bytes
-    try:
-        data = shard.whole(shard.read(0 if sharding.index_first else -size, size), 0, size)
-    except FileNotFoundError:
-        return None
-    try:
-        data = codecs.strip_checksum("crc32c", data) if sharding.index_checked else data
-    except ValueError as error:
-        raise ReadError(f"{shard.name} has a truncated or corrupt shard index: {error}") from None
-    return data.view("<u8").reshape(*sharding.per_shard, 2)
-
-
-def _version(file: Location) -> Any:
+def _version(file: Location) -> object:
     """A file's stamp or, where that is a size alone, its checksum."""
     try:
         stamp = file.stamp()
@@ -68,7 +31,7 @@ def _version(file: Location) -> Any:
         return None
 
 
-class _InStore(StoredArray):
+class _InStore(LocatedChunks):
     """What both readers know: where each chunk is."""
 
     complete = stamped = False
@@ -82,11 +45,7 @@ class _InStore(StoredArray):
         self.prefix, self.separator = key_format(metadata)
         self.sharding = sharding = sharding_of(metadata)
         self.files = file_grid(metadata)
-        self.boundaries = regular_grid(self.shape, sharding.chunks) if sharding else self.files
-
-    @property
-    def chunk_grid(self) -> tuple[Boundaries, ...]:
-        return self.boundaries
+        self.chunk_grid = regular_grid(self.shape, sharding.chunks) if sharding else self.files
 
     def _file(self, index: Sequence[int]) -> Location:
         return self.location.child(self.separator.join((*self.prefix, *map(str, index))))
@@ -95,19 +54,18 @@ class _InStore(StoredArray):
         if not self.sharding:
             return Stored(self._file(index), 0, None, self.codecs)
         outer, inner = zip(*map(divmod, index, self.sharding.per_shard), strict=True)
-        shard, recent = self._file(outer), session.keep((self, "indexes"), dict)
-        table = recent.get(outer, False)  # one look-up, since another thread may clear it
-        if table is False:
+        shard = self._file(outer)
+        recent: dict[object, np.ndarray | None] = session.keep((self, "indexes"), dict)
+        try:  # one look-up, since another thread may clear it
+            table = recent[outer]
+        except KeyError:
             if len(recent) > min(KEPT_INDEXES, KEPT_INDEX_BYTES // self.sharding.index_bytes):
                 recent.clear()
-            table = recent[outer] = _shard_index(shard, self.sharding)
+            table = recent[outer] = self.sharding.read_index(shard)
         start, size = (_NO_CHUNK, 0) if table is None else table[inner].tolist()
         return None if start == _NO_CHUNK else Stored(shard, start, size, self.codecs)
 
-    def written(self, box: Box, session: Session) -> bool:
-        return any(is_present(self.locate(index, session)) for index in self.chunks_in(box))
-
-    def fingerprint(self) -> Iterator[Any]:
+    def fingerprint(self) -> Iterator[object]:
         yield from super().fingerprint()
         if self.location.listable:
             yield from self.location.stamps_below()
@@ -124,12 +82,10 @@ class ZarrChunks(_InStore, ChunkedArray):
     ) -> None:
         super().__init__(name, location, document, metadata)
         self.dtype = layout.dtype
-        self.describe(
-            self.boundaries, layout.codecs, fill_value(metadata, self.dtype), layout.order
-        )
+        self.describe(layout.codecs, fill_value(metadata, self.dtype), layout.order)
 
 
-class _Files(dict[str, Any]):
+class _Files(dict[str, object]):
     """A location as the mapping behind a `MemoryStore`, so that zarr-python reads through us."""
 
     def __init__(self, array: _InStore, session: Session) -> None:
@@ -137,7 +93,7 @@ class _Files(dict[str, Any]):
         self.checksums = session.tally.checksums
         self.absent: set[str] = set()
 
-    def __missing__(self, key: str) -> Any:
+    def __missing__(self, key: str) -> object:
         from zarr.core.buffer import cpu
 
         file, data = self.location.child(key), None
@@ -194,10 +150,9 @@ class ZarrLibraryArray(_InStore):
         finally:
             files.clear()
         session.tally.values += self.touched(box)
-        if self.sharding:
+        absent = len(files.absent - {*METADATA_FILES, ".zattrs"})
+        if self.sharding:  # a shard that exists may lack chunks
             absent = sum(not self.locate(index, session) for index in self.chunks_in(box))
-        else:
-            absent = len(files.absent - {*METADATA_FILES, ".zattrs"})
         session.tally.absent_chunks += absent
         return values
 
@@ -206,14 +161,3 @@ class ZarrLibraryArray(_InStore):
             return 2 * super().read_bytes(size, threads) + 5 * self.file_bytes
         touched = map(max, size, map(largest_step, self.grid))
         return 5 * math.prod(touched) * self.dtype.itemsize
-
-
-def open_array(name: str, location: Location, document: str, metadata: Metadata) -> StoredArray:
-    """The fastest reader that fully understands an array's layout."""
-    check_understood(name, metadata)
-    dtype = dtype_of(metadata)
-    layout = layout_of(metadata, dtype) if dtype.kind in "biuf" and metadata["shape"] else None
-    # Reading a deflated zip member by range would inflate it once for every chunk in it.
-    if layout and (not sharding_of(metadata) or location.seekable):
-        return ZarrChunks(name, location, document, metadata, layout)
-    return ZarrLibraryArray(name, location, document, metadata)

@@ -3,14 +3,14 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...errors import UnsupportedDataError, listing
+from ...errors import ReadError, UnsupportedDataError, listing
 from .. import codecs
-from ..arrays import Boundaries, largest_step, regular_grid
+from ..arrays import Boundaries, Fill, largest_step, regular_grid
+from ..locations import Location
 
 Metadata = dict[str, Any]
 _BYTE_CODECS = ("zlib", "gzip", "zstd", "blosc", "lz4", "crc32c")
@@ -21,8 +21,7 @@ _V3_FIELDS = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """How one chunk is encoded. `order` lists its axes as stored, slowest first."""
 
     dtype: np.dtype
@@ -30,8 +29,7 @@ class Layout:
     codecs: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Sharding:
+class Sharding(NamedTuple):
     chunks: tuple[int, ...]
     per_shard: tuple[int, ...]
     index_first: bool
@@ -41,8 +39,21 @@ class Sharding:
     def index_bytes(self) -> int:
         return 16 * math.prod(self.per_shard) + codecs.CHECKSUM_BYTES * self.index_checked
 
+    def read_index(self, shard: Location) -> np.ndarray | None:
+        """The start and size of each chunk in a shard; None if there is no such shard."""
+        size = self.index_bytes
+        try:
+            data = shard.read_exactly(0 if self.index_first else -size, size)
+        except FileNotFoundError:
+            return None
+        try:
+            data = codecs.strip_checksum("crc32c", data) if self.index_checked else data
+        except ValueError as why:
+            raise ReadError(f"{shard.name} has a truncated or corrupt shard index: {why}") from None
+        return data.view("<u8").reshape(*self.per_shard, 2)
 
-def _named(entry: Any) -> tuple[str, Metadata]:
+
+def _named(entry: str | Metadata) -> tuple[str, Metadata]:
     """A v3 extension point, which may be a bare name."""
     if isinstance(entry, str):
         return entry, {}
@@ -73,7 +84,7 @@ def dtype_of(metadata: Metadata) -> np.dtype:
         return np.dtype(object)
 
 
-def fill_value(metadata: Metadata, dtype: np.dtype) -> Any:
+def fill_value(metadata: Metadata, dtype: np.dtype) -> Fill:
     value = metadata["fill_value"]
     if isinstance(value, str) and value.startswith("0x"):
         return np.frombuffer(bytes.fromhex(value[2:]), dtype.newbyteorder(">"))[0]
@@ -90,7 +101,7 @@ def key_format(metadata: Metadata) -> tuple[tuple[str, ...], str]:
     raise ValueError(f"unknown chunk key encoding {kind!r}")
 
 
-def _axis_boundaries(size: int, lengths: Any) -> Boundaries:
+def _axis_boundaries(size: int, lengths: int | list[int | tuple[int, int]]) -> Boundaries:
     """From one chunk length, or from a list of lengths and (length, repeats) pairs."""
     if isinstance(lengths, int):
         if lengths < min(size, 1):
@@ -130,7 +141,7 @@ def _v2_layout(metadata: Metadata, dtype: np.dtype) -> Layout:
     return Layout(dtype, order, tuple(_byte_codec(stage["id"], stage, dtype) for stage in stages))
 
 
-def _v3_layout(stages: Sequence[Any], dtype: np.dtype, axes: int) -> Layout | None:
+def _v3_layout(stages: Sequence[str | Metadata], dtype: np.dtype, axes: int) -> Layout | None:
     (name, options), *rest = map(_named, stages)
     order = tuple(range(axes))
     if name == "transpose" and sorted(options["order"]) == list(order):
@@ -163,12 +174,10 @@ def sharding_of(metadata: Metadata) -> Sharding | None:
 
 def layout_of(metadata: Metadata, dtype: np.dtype) -> Layout | None:
     """How each chunk is encoded, if that is fully understood."""
-    layout: Layout | None
+    layout: Layout | None = None
     if metadata["zarr_format"] == 2:
         layout = _v2_layout(metadata, dtype)
-    elif metadata.get("storage_transformers"):
-        return None
-    else:
+    elif not metadata.get("storage_transformers"):
         holder = _named(metadata["codecs"][0])[1] if sharding_of(metadata) else metadata
         layout = _v3_layout(holder["codecs"], dtype, len(metadata["shape"]))
     return layout if layout and codecs.can_decode(layout.codecs) else None

@@ -8,19 +8,21 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...errors import ReadError, StreamPCAError
 from ...kernels.workspace import Workspace
 from ..arrays import StoredArray
-from ..locations import Bytes, Location
+from ..locations import Bytes, Location, Stamp
 from ..nodes import Node
-from .arrays import METADATA_FILES, open_array
-from .metadata import Metadata, check_understood, dtype_of, fill_value
+from . import METADATA_FILES
+from .arrays import ZarrChunks, ZarrLibraryArray
+from .metadata import Metadata, check_understood, dtype_of, fill_value, layout_of, sharding_of
 
-__all__ = ["METADATA_FILES", "StoreLocation", "ZarrNode"]
+if TYPE_CHECKING:
+    from zarr.abc.store import Store
 
 
 def _read_json(location: Location) -> Metadata | None:
@@ -44,9 +46,8 @@ class ZarrNode(Node):
         self.file, self.path = file, path
         if "shape" in metadata:
             shape = metadata["shape"]
-            if not isinstance(shape, list) or not all(
-                isinstance(size, int) and 0 <= size < 2**62 for size in shape
-            ):
+            listed = isinstance(shape, list) and all(isinstance(size, int) for size in shape)
+            if not listed or not all(0 <= size < 2**62 for size in shape):
                 raise ReadError(f"{self.name} has Zarr metadata with the impossible shape {shape}")
             self.shape, self.dtype = tuple(shape), dtype_of(metadata)
         else:  # an array is checked only if it is read
@@ -54,24 +55,21 @@ class ZarrNode(Node):
 
     @classmethod
     def at(
-        cls,
-        location: Location,
-        file: str = "",
-        path: str = "",
-        documents: Sequence[str] = METADATA_FILES,
+        cls, location: Location, file: str = "", path: str = "", documents: Sequence[str] = ()
     ) -> "ZarrNode | None":
-        for document in documents:
+        """The node that one of `documents` describes; by default, that of either version."""
+        for document in documents or METADATA_FILES:
             if (metadata := _read_json(location.child(document))) is not None:
                 return cls(location, document, metadata, file or location.name, path)
         return None
 
     @cached_property
-    def _attrs(self) -> dict[str, Any]:
+    def _attrs(self) -> Metadata:
         if self.document == "zarr.json":
             return self.metadata.get("attributes") or {}
         return _read_json(self.location.child(".zattrs")) or {}
 
-    def attr(self, name: str) -> Any:
+    def attr(self, name: str) -> object:
         value = self._attrs.get(name)
         if name == "_FillValue" and self.is_numeric:  # as xarray stores it
             if "_ARRAY_DIMENSIONS" in self._attrs and self.metadata.get("fill_value") is not None:
@@ -80,7 +78,7 @@ class ZarrNode(Node):
                 return np.frombuffer(base64.b64decode(value), "<f8")[0]
         return value
 
-    @property
+    @cached_property
     def dims(self) -> tuple[str, ...] | None:
         names = self.metadata.get("dimension_names") or self._attrs.get("_ARRAY_DIMENSIONS")
         return tuple(names) if names and all(names) else None
@@ -106,10 +104,17 @@ class ZarrNode(Node):
         return self.at(self.location.child(key), self.file, self.below(key), documents)
 
     def array(self) -> StoredArray:
+        """The fastest reader that fully understands the array's layout."""
         if self.shape is None:
             return super().array()
+        check_understood(self.name, self.metadata)
+        described = self.name, self.location, self.document, self.metadata
         try:
-            return open_array(self.name, self.location, self.document, self.metadata)
+            layout = self.is_numeric and self.shape and layout_of(self.metadata, self.dtype)
+            # Reading a deflated zip member by range would inflate it once for every chunk in it.
+            if layout and (not sharding_of(self.metadata) or self.location.seekable):
+                return ZarrChunks(*described, layout)
+            return ZarrLibraryArray(*described)
         except StreamPCAError:
             raise
         except (LookupError, TypeError, ValueError, OverflowError) as error:
@@ -122,7 +127,7 @@ class ZarrNode(Node):
 class StoreLocation(Location):
     """A key in an open zarr-python store that has no path of its own."""
 
-    store: Any
+    store: "Store"
     key: str
     portable = False
 
@@ -159,6 +164,6 @@ class StoreLocation(Location):
 
         return sorted(collect_aiterator(self.store.list_dir(self.key)))
 
-    def stamp(self) -> tuple[Any, ...]:
+    def stamp(self) -> Stamp:
         data = self.read()
         return len(data), data.tobytes()

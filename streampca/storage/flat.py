@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tokenize import TokenError
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..errors import ReadError, UnsupportedDataError
 from .arrays import Box, Session, StoredArray, extent
@@ -29,11 +30,11 @@ class FlatArray(StoredArray):
         location: Location,
         offset: int,
         shape: Sequence[int],
-        dtype: np.dtype,
+        dtype: DTypeLike,
         strides: Sequence[int] | None = None,
     ) -> None:
         self.name, self.location, self.offset = name, location, offset
-        self.shape, self.dtype = tuple(shape), dtype
+        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
         self.strides = tuple(strides or dense_strides(shape, self.dtype.itemsize))
         if min((offset, *shape)) < 0:
             raise ReadError(f"{name} has a damaged header: shape {self.shape} at byte {offset}")

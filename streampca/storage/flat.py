@@ -5,9 +5,9 @@ import math
 import os
 from collections.abc import Sequence
 from tokenize import TokenError
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..errors import ReadError, UnsupportedDataError
 from .arrays import Box, Session, StoredArray, extent
@@ -30,7 +30,7 @@ class FlatArray(StoredArray):
         location: Location,
         offset: int,
         shape: Sequence[int],
-        dtype: Any,
+        dtype: DTypeLike,
         strides: Sequence[int] | None = None,
     ) -> None:
         self.name, self.location, self.offset = name, location, offset
@@ -116,9 +116,8 @@ def behind_memmap(values: np.memmap) -> FlatArray | None:
         return None
     if not values.size or min(values.strides, default=0) <= 0:
         return None
-    array = FlatArray(
-        str(path), LocalLocation(str(path)), offset, values.shape, values.dtype, values.strides
-    )
+    file = LocalLocation(str(path))
+    array = FlatArray(file.name, file, offset, values.shape, values.dtype, values.strides)
     # The path may by now name another file than the one that is mapped.
     session = Session()
     for step in range(MAP_PROBES + 1):

@@ -8,9 +8,8 @@ import numpy as np
 
 from ..errors import DataError
 from . import dense, sparse
-from .workspace import Workspace, quiet
+from .workspace import Array, Workspace, quiet
 
-Array = np.ndarray
 Matrix: TypeAlias = Any  # a 2-D ndarray or a canonical scipy.sparse.csr_array
 
 DENSE_PIECE = 2**20  # values of a sparse block that are filled in at a time
@@ -116,7 +115,7 @@ def to_dense(data: Matrix) -> Array:
     return data if is_dense(data) else data.toarray()
 
 
-def as_matrix(data: Any, where: str) -> Matrix:
+def as_matrix(data: Matrix, where: str) -> Matrix:
     """An array or sparse matrix from elsewhere, in one of the two forms."""
     if not hasattr(data, "tocsr"):
         return np.asarray(data, np.float64)
@@ -219,9 +218,8 @@ def side_by_side(pieces: Sequence[Matrix]) -> Matrix:
         return np.hstack(pieces)
     from scipy.sparse import csr_array, hstack
 
-    return as_matrix(
-        hstack([csr_array(p.astype(np.float64)) for p in pieces], format="csr"), "X and y"
-    )
+    joined = hstack([csr_array(piece.astype(np.float64)) for piece in pieces], format="csr")
+    return as_matrix(joined, "X and y")
 
 
 def extremes(data: Matrix) -> tuple[Array, Array, Array]:

@@ -1,12 +1,11 @@
 """How kernels are compiled. Importing numba takes half a second, so only large jobs come here."""
 
 from collections.abc import Callable
-from typing import Any
 
 from numba import njit
 
 
-def kernel(function: Callable[..., Any], **options: Any) -> Any:
+def kernel(function: Callable, **options: object) -> Callable:
     try:
         return njit(nogil=True, cache=True, error_model="numpy", **options)(function)
     except RuntimeError:  # numba found no folder that it can write to

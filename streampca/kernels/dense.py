@@ -6,14 +6,13 @@ step removes any offset exactly and leaves a constant feature at exactly zero.
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..sizes import ceil_div, round_up
-from .workspace import CACHE_LINE, Workspace, aligned, quiet
-
-Array = np.ndarray
+from .workspace import CACHE_LINE, Array, Workspace, aligned, quiet
 
 SLAB_ROWS = 256  # terms summed in the products' precision before float64 takes over
 BLAS_STRIP = 512
@@ -53,7 +52,7 @@ def exact_float(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32 if np.can_cast(dtype, np.float32) else np.float64)
 
 
-def buffer_like(block: Array, name: str, dtype: Any, space: Workspace) -> Array:
+def buffer_like(block: Array, name: str, dtype: DTypeLike, space: Workspace) -> Array:
     """A buffer laid out like the block, so that nothing is transposed on the way into it."""
     if block.strides[0] < block.strides[1]:
         return space.buffer(name, block.shape[::-1], dtype).T
@@ -81,7 +80,7 @@ def with_each_row(ufunc: np.ufunc, block: Array, row: Array, out: Array) -> Arra
     return out
 
 
-def down_columns(ufunc: np.ufunc, block: Array, dtype: Any = None) -> Array:
+def down_columns(ufunc: np.ufunc, block: Array, dtype: DTypeLike | None = None) -> Array:
     """ufunc.reduce(block, axis=0)."""
     long, rest = _long_rows(block)
     if len(long):
@@ -130,9 +129,8 @@ def only_columns(block: Array, kept: Array, space: Workspace) -> Array:
         return np.where(kept, block, 0)
     bits = np.dtype(f"i{block.itemsize}")
     out = buffer_like(block, "kept columns", bits, space)
-    return with_each_row(np.bitwise_and, block.view(bits), -kept.astype(bits), out).view(
-        block.dtype
-    )
+    with_each_row(np.bitwise_and, block.view(bits), -kept.astype(bits), out)
+    return out.view(block.dtype)
 
 
 def squares(rows: Array) -> Array:
@@ -177,7 +175,7 @@ def add_scatter(
     return groups
 
 
-def padded(matrix: Array, dtype: Any, row_factors: Array | None = None) -> Array:
+def padded(matrix: Array, dtype: DTypeLike, row_factors: Array | None = None) -> Array:
     """A copy with zero columns up to a whole panel: the form in which the products take a basis."""
     rows, width = matrix.shape
     out = aligned((rows, round_up(width, CACHE_LINE // np.dtype(dtype).itemsize)), dtype)

@@ -7,23 +7,11 @@ written are padded to whole vectors.
 
 import numpy as np
 
-from . import tiles
+from . import tiles, vectors
 from .compiling import inlined, inner, kernel
-from .vectors import (
-    DOUBLES,
-    VECTOR_BYTES,
-    Vector,
-    load,
-    load_first,
-    multiply_add,
-    prefetch,
-    splat,
-    store,
-    total,
-)
-from .workspace import CACHE_LINE
+from .vectors import DOUBLES, VECTOR_BYTES, Vector, load, load_first, multiply_add, splat, store
+from .workspace import CACHE_LINE, Array
 
-Array = np.ndarray
 Four = tuple[Vector, Vector, Vector, Vector]
 
 ROWS_AHEAD = 4
@@ -33,13 +21,8 @@ VALUES_AHEAD = 2048
 @inlined
 def _four(array: Array, j: int) -> Four:
     """The vectors at one column of an array of four rows."""
-    step = array.shape[1]
-    return (
-        load(array, j),
-        load(array, step + j),
-        load(array, 2 * step + j),
-        load(array, 3 * step + j),
-    )
+    second, third, fourth = array.shape[1], 2 * array.shape[1], 3 * array.shape[1]
+    return load(array, j), load(array, second + j), load(array, third + j), load(array, fourth + j)
 
 
 @inlined
@@ -54,7 +37,8 @@ def _add_times(sums: Four, factor: Vector, terms: Four) -> Four:
 
 @inlined
 def _totals(sums: Four) -> Four:
-    return total(sums[0]), total(sums[1]), total(sums[2]), total(sums[3])
+    a, b, c, e = sums
+    return vectors.total(a), vectors.total(b), vectors.total(c), vectors.total(e)
 
 
 @inlined
@@ -85,7 +69,7 @@ def weighted_mean(
             origin, sums = load_first(shift, j, width - j), splat(0.0)
             for i in range(4):
                 # Four rows at once are not a pattern that the processor foresees.
-                prefetch(block, first * width + 4 * j + i * DOUBLES + VALUES_AHEAD)
+                vectors.prefetch(block, first * width + 4 * j + i * DOUBLES + VALUES_AHEAD)
                 values = load_first(block, starts[i] + j, width - j)
                 sums = multiply_add(values - origin, factors[i], sums)
             store(mean, j, load(mean, j) + sums)
@@ -111,9 +95,9 @@ def _add_probed(rows: Array, probes: Array, probed: Array) -> None:
     zero, width = splat(0.0), rows.shape[1]
     a = b = c = e = (zero, zero, zero, zero)
     for j in range(0, width, DOUBLES):
-        values, vectors = _four(rows, j), _four(probes, j)
-        a, b = _add_times(a, values[0], vectors), _add_times(b, values[1], vectors)
-        c, e = _add_times(c, values[2], vectors), _add_times(e, values[3], vectors)
+        values, terms = _four(rows, j), _four(probes, j)
+        a, b = _add_times(a, values[0], terms), _add_times(b, values[1], terms)
+        c, e = _add_times(c, values[2], terms), _add_times(e, values[3], terms)
     a, b, c, e = _totals(a), _totals(b), _totals(c), _totals(e)
     for j in range(0, width, DOUBLES):
         values, sums = _four(rows, j), _four(probed, j)
@@ -145,9 +129,8 @@ def _pack_slab(
             origin, centre = load_first(shift, j, width - j), load(mean, j)
             to = (j // lanes * capacity + first - start) * lanes + j % lanes
             for i in range(4):
-                values = (load_first(block, starts[i] + j, width - j) - origin - centre) * factors[
-                    i
-                ]
+                values = load_first(block, starts[i] + j, width - j)
+                values = (values - origin - centre) * factors[i]
                 store(packed, to + i * lanes, values)
                 if probing:
                     store(rows, i * rows.shape[1] + j, values)
@@ -207,7 +190,7 @@ def _pack_strip(
     for i in range(top, bottom):
         # The processor does not foresee the jump from one short run to the next.
         for j in range(first, last, CACHE_LINE // block.itemsize):
-            prefetch(block, (i + ROWS_AHEAD) * width + j)
+            vectors.prefetch(block, (i + ROWS_AHEAD) * width + j)
         root, to = splat(roots[i]), (i - top) * strip.shape[1] - first
         for j in range(first, last, DOUBLES):
             values = load_first(block, i * width + j, last - j) - load_first(shift, j, last - j)

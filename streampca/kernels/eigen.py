@@ -64,9 +64,8 @@ class Subspace:
 
     @classmethod
     def empty(cls, capacity: int, width: int) -> "Subspace":
-        return cls(
-            np.zeros((capacity, width)), np.zeros((capacity, capacity)), np.zeros((0, width))
-        )
+        basis = np.zeros((capacity, width))
+        return cls(basis, np.zeros((capacity, capacity)), np.zeros((0, width)))
 
     def extend(self, block: Array, product: Array) -> None:
         """Take in an orthonormal block that spans `outside`, and its product with A."""
@@ -87,12 +86,10 @@ class Subspace:
         last = coordinates[:, self.size - len(self.outside) :]
         gram = self.outside @ self.outside.T
         _, spread, directions = _scaled_eigh(gram)
-        residuals = np.linalg.norm(
-            (last * np.sqrt(np.diag(gram))) @ directions * np.sqrt(spread), axis=1
-        )
-        return Ritz(
-            values, coordinates, residuals, _errors(values, residuals, last.shape[1]), self.noise
-        )
+        outside = (last * np.sqrt(np.diag(gram))) @ directions * np.sqrt(spread)
+        residuals = np.linalg.norm(outside, axis=1)
+        errors = _errors(values, residuals, last.shape[1])
+        return Ritz(values, coordinates, residuals, errors, self.noise)
 
     def vectors(self, coordinates: Array) -> Array:
         return coordinates @ self.basis[: self.size]

@@ -5,13 +5,9 @@ from functools import cache
 from importlib import import_module
 from typing import Protocol
 
-import numpy as np
-
 from .blocks import Matrix, is_dense
 from .dense import Groups, Probes
-from .workspace import Workspace
-
-Array = np.ndarray
+from .workspace import Array, Workspace
 
 
 class BlockOps(Protocol):

@@ -5,15 +5,15 @@ that is stored in over half of the rows, since in the others mean² ≤ variance
 filled in and centred explicitly, and the rest implicitly.
 """
 
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ..errors import ReadError
 from .dense import THREAD_WORK, Groups, exact_float, read_only, weights_or_ones
-from .workspace import Workspace
+from .workspace import Array, Workspace
 
-Array = np.ndarray
 Csr: TypeAlias = Any  # scipy.sparse.csr_array, which costs 0.1 s to import
 
 SLAB_ENTRIES = 360_000
@@ -33,7 +33,7 @@ def check_indices(indices: Array, size: int, where: str) -> None:
         raise ReadError(f"{where}: sparse index {bad} is outside 0 to {size - 1}")
 
 
-def check_structure(matrix: Any, where: str) -> None:
+def check_structure(matrix: Csr, where: str) -> None:
     """Prove a SciPy CSR or CSC matrix safe to walk."""
     indptr = matrix.indptr
     if indptr[0] != 0 or (np.diff(indptr) < 0).any() or indptr[-1] > len(matrix.indices):
@@ -45,13 +45,8 @@ def checked(data: Array, indices: Array, indptr: Array, width: int, where: str) 
     """A canonical CSR block of floats from untrusted entries, which are left as they are."""
     check_indices(indices, width, where)
     index = np.int32 if max(width, len(data)) < 2**31 else np.int64
-    block = csr(
-        np.ascontiguousarray(data, exact_float(data.dtype)),
-        np.ascontiguousarray(indices, index),
-        indptr.astype(index),
-        width,
-    )
-    return canonical(block)
+    data = np.ascontiguousarray(data, exact_float(data.dtype))
+    return canonical(csr(data, np.ascontiguousarray(indices, index), indptr.astype(index), width))
 
 
 def canonical(block: Csr) -> Csr:
@@ -105,11 +100,8 @@ def _column_sums(block: Csr, weights: Array, space: Workspace) -> tuple[Array, A
         return sparse_loops.column_sums(*_entries(block), weights, width)
     each = np.repeat(weights, np.diff(block.indptr))
     weighted = each * block.data
-    stored, sums, squares = (
-        np.bincount(block.indices, terms, width)
-        for terms in (each, weighted, weighted * block.data)
-    )
-    return stored, sums, squares
+    add_up = partial(np.bincount, block.indices, minlength=width)
+    return add_up(each), add_up(weighted), add_up(weighted * block.data)
 
 
 class Centred(NamedTuple):
@@ -182,14 +174,13 @@ def times(block: Csr, basis: Array, space: Workspace) -> Array:
 
 def add_product(out: Array, centred: Centred, basis: Array, space: Workspace) -> None:
     """Add Z.T @ Z @ basis to `out`."""
-    scores = times(centred.values, basis, space)[:, : out.shape[1]]
+    block = centred.values
+    scores = times(block, basis, space)[:, : out.shape[1]]
     # Centred scores sum to zero, so the residual drops out of the second product.
     scores = scores - np.outer(centred.roots, (centred.residual @ basis)[: out.shape[1]])
     if space.compiled:
         from . import sparse_loops
 
-        sparse_loops.add_loadings(
-            out, *_entries(centred.values), scores, _cached_rows(scores, centred.values)
-        )
+        sparse_loops.add_loadings(out, *_entries(block), scores, _cached_rows(scores, block))
     else:
-        out += centred.values.T @ scores
+        out += block.T @ scores

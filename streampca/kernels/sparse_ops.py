@@ -7,9 +7,7 @@ from .blocks import DENSE_PIECE
 from .dense import Groups, Probes
 from .ops import ops_for
 from .sparse import Csr
-from .workspace import Workspace
-
-Array = np.ndarray
+from .workspace import Array, Workspace
 
 
 def add_squares(

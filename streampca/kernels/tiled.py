@@ -1,29 +1,15 @@
 """`BlockOps` for the dense blocks of large jobs, through our own tiles instead of BLAS."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..sizes import ceil_div, round_up
-from . import dense_loops, layout
-from .dense import (
-    PROBES,
-    SLAB_ROWS,
-    THREAD_WORK,
-    Groups,
-    Probes,
-    exact_float,
-    padded,
-    read_only,
-    share_of,
-    weights_or_ones,
-)
+from . import dense, dense_loops, layout
+from .dense import PROBES, SLAB_ROWS, THREAD_WORK, Groups, Probes, read_only, share_of
 from .dense import add_squares as add_squares
 from .processor import has_spare_adders
 from .vectors import DOUBLES, VECTOR_BYTES
-from .workspace import CACHE_LINE, Workspace, aligned, quiet
-
-Array = np.ndarray
+from .workspace import CACHE_LINE, Array, Workspace, aligned, quiet
 
 NARROW_WIDTH = 32
 PAIRED_WIDTH = 128  # in narrower products, balancing the columns costs more than pairing saves
@@ -41,7 +27,7 @@ def _converted(block: Array, out: Array) -> Array:
 
 def plain(block: Array, space: Workspace) -> Array:
     """The block as read-only, row-major, native floats: the only form that is compiled for."""
-    dtype = exact_float(block.dtype)
+    dtype = dense.exact_float(block.dtype)
     ready = block.dtype == dtype and block.flags.aligned
     if ready and block.flags.c_contiguous:
         return read_only(block)
@@ -55,7 +41,7 @@ def plain(block: Array, space: Workspace) -> Array:
     return read_only(staged)
 
 
-def slab_buffers(width: int, dtype: Any, space: Workspace) -> tuple[Array, Array | None]:
+def slab_buffers(width: int, dtype: DTypeLike, space: Workspace) -> tuple[Array, Array | None]:
     """Room for a slab in panels, and for its balance if its tiles are to be paired."""
     lanes = VECTOR_BYTES // np.dtype(dtype).itemsize
     panels = ceil_div(width, lanes)
@@ -79,7 +65,7 @@ def add_scatter(
     rows, width = block.shape
     if 2 * width <= NARROW_WIDTH < rows and weights is None and not probes and not until_gap:
         return _add_narrow_scatter(out, block, shift, space)
-    row_weights, slabs = weights_or_ones(weights, rows), ceil_div(rows, SLAB_ROWS)
+    row_weights, slabs = dense.weights_or_ones(weights, rows), ceil_div(rows, SLAB_ROWS)
 
     def work(own: Workspace, member: int, members: int) -> tuple[Groups, Array]:
         packed, balance = slab_buffers(width, np.float32 if probes else np.float64, own)
@@ -88,22 +74,9 @@ def add_scatter(
         vectors, probed, centred = aligned((3, PROBES if probes else 0, full_width))
         if probes:
             vectors[:, :width] = probes.vectors
-        done = dense_loops.add_scatter(
-            out,
-            block,
-            row_weights,
-            shift,
-            totals,
-            means,
-            vectors,
-            probed,
-            centred,
-            packed,
-            balance,
-            until_gap,
-            member,
-            members,
-        )
+        data = block, row_weights, shift
+        buffers = totals, means, vectors, probed, centred, packed, balance
+        done = dense_loops.add_scatter(out, *data, *buffers, until_gap, member, members)
         return Groups(totals[:done], means[:done, :width]), probed[:, :width]
 
     results = space.share(work, min(width // 32, int(rows * width**2 / THREAD_WORK)))
@@ -161,11 +134,11 @@ def add_product(
     space: Workspace,
 ) -> Groups:
     block, (rows, width) = plain(block, space), block.shape
-    row_weights = weights_or_ones(weights, rows)
+    row_weights = dense.weights_or_ones(weights, rows)
     roots, mean = np.sqrt(row_weights), aligned([round_up(width, DOUBLES)])
     total = dense_loops.weighted_mean(block, row_weights, shift, 0, rows, mean)
     with quiet():
-        scores = padded(_scores(block, roots, shift, mean, basis, space), basis.dtype)
+        scores = dense.padded(_scores(block, roots, shift, mean, basis, space), basis.dtype)
 
     def work(own: Workspace, member: int, members: int) -> None:
         columns, strip = share_of(width, member, members), _strip(own, basis.dtype)

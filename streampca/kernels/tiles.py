@@ -8,33 +8,22 @@ terms in every three, which moves a third of the multiplications to idle adders.
 terms belong to one column each, so they are summed once and not in every tile.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from llvmlite.ir import IRBuilder, Value
+from numba import intp, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
+from . import vectors
 from .compiling import allocating, inner
-from .vectors import (
-    DOUBLES,
-    VECTOR_BYTES,
-    Memory,
-    emit_multiply_add,
-    emit_offset,
-    emit_widen,
-    load,
-    multiply_add,
-    prefetch,
-    splat,
-    store,
-)
-from .workspace import CACHE_LINE
+from .vectors import DOUBLES, VECTOR_BYTES, Memory, load, multiply_add, prefetch, splat, store
+from .workspace import CACHE_LINE, Array
 
-Array = np.ndarray
 Position = tuple[int, int, int]
+Operand = tuple[Memory, list[Value]]
 
 TILE_ROWS = DOUBLES  # with three panels, this fills three quarters of the registers
 TILE_PANELS = 3
@@ -47,8 +36,9 @@ class _Tile:
     `left_at` is (start, row step, k step) and `right_at` is (start, panel step, k step).
     """
 
-    def __init__(self, builder: Any, panels: int, left: Any, right: Any) -> None:
+    def __init__(self, builder: IRBuilder, panels: int, left: Operand, right: Operand) -> None:
         self.builder, self.panels = builder, range(panels)
+        self.offset = partial(vectors.emit_offset, builder)
         (self.left, self.left_at), (self.right, self.right_at) = left, right
         self.lanes = self.right.lanes
         zeros = ir.Constant(ir.VectorType(self.right.element, self.lanes), None)
@@ -57,30 +47,27 @@ class _Tile:
             for _ in range(TILE_ROWS)
         ]
 
-    def _factor(self, i: int, k: Any) -> Any:
+    def _factor(self, i: int, k: Value) -> Value:
         start, row_step, step = self.left_at
-        at = emit_offset(self.builder, start, (row_step, i), (step, k))
-        return self.left.broadcast(at, self.lanes)
+        return self.left.broadcast(self.offset(start, (row_step, i), (step, k)), self.lanes)
 
-    def _columns(self, k: Any) -> list[Any]:
+    def _columns(self, k: Value) -> list[Value]:
         start, panel_step, step = self.right_at
-        offsets = (
-            emit_offset(self.builder, start, (panel_step, p), (step, k)) for p in self.panels
-        )
+        offsets = (self.offset(start, (panel_step, p), (step, k)) for p in self.panels)
         return [self.right.load(at, self.lanes) for at in offsets]
 
-    def _add(self, running: Any, left: Any, right: Any) -> None:
-        builder = self.builder
-        builder.store(emit_multiply_add(builder, left, right, builder.load(running)), running)
+    def _add(self, running: Value, left: Value, right: Value) -> None:
+        sums = vectors.emit_multiply_add(self.builder, left, right, self.builder.load(running))
+        self.builder.store(sums, running)
 
-    def add_term(self, k: Any) -> None:
+    def add_term(self, k: Value) -> None:
         columns = self._columns(k)
         for i, row in enumerate(self.sums):
             factor = self._factor(i, k)
             for running, column in zip(row, columns, strict=True):
                 self._add(running, factor, column)
 
-    def add_pair(self, first: Any, second: Any) -> None:
+    def add_pair(self, first: Value, second: Value) -> None:
         columns = list(zip(self._columns(first), self._columns(second), strict=True))
         for i, row in enumerate(self.sums):
             a1, a2 = self._factor(i, first), self._factor(i, second)
@@ -88,65 +75,53 @@ class _Tile:
                 self._add(running, self.builder.fadd(a1, b2), self.builder.fadd(a2, b1))
 
 
-def _tile_adder(panels: int) -> Any:
+def _tile_adder(panels: int) -> Callable[..., None]:
     """Build `add(out, out_at, left, left_at, right, right_at, depth, balance, corner)`.
 
     It adds `depth` terms at `out_at`, which is (start, row step). With a `balance` from
     `_balance` the terms are paired, and `corner` is the tile's (row, column) in the product.
     """
+    array, pair, triple = vectors.AS_GIVEN, types.UniTuple(intp, 2), types.UniTuple(intp, 3)
 
-    @intrinsic
+    @vectors.emitted(types.void, array, pair, array, triple, array, triple, intp, array, pair)
     def add(
-        _typing: Any,
-        out: Any,
-        out_at: Any,
-        left: Any,
-        left_at: Any,
-        right: Any,
-        right_at: Any,
-        depth: Any,
-        balance: Any,
-        corner: Any,
-    ) -> Any:
-        paired = balance != types.none
-
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            def operand(at: int) -> tuple[Memory, Any]:
-                memory = Memory(context, builder, signature.args[at], args[at])
-                return memory, cgutils.unpack_tuple(builder, args[at + 1])
-
-            tile, index = _Tile(builder, panels, operand(2), operand(4)), args[6].type
-            offset, lanes = partial(emit_offset, builder), tile.lanes
-            step = 3 if paired else 1
-            rounds = builder.udiv(args[6], index(step))
-            # Told that the loop runs, LLVM keeps the widening of its sums out of it.
-            builder.assume(builder.icmp_signed(">", rounds, index(0)))
-            with cgutils.for_range(builder, rounds) as loop:
-                terms = [offset(index(k), (loop.index, step)) for k in range(step)]
-                if paired:
-                    tile.add_pair(*terms[:2])
-                tile.add_term(terms[-1])
-            target, (start, row_step) = operand(0)
-            for i, row in enumerate(tile.sums):
-                for p, running in enumerate(row):
-                    sums = emit_widen(builder, builder.load(running))
-                    if paired:
-                        table, (top, first) = operand(7)
-                        places = offset(top, (index(1), i)), offset(first, (index(lanes), p))
-                        size = cgutils.unpack_tuple(builder, table.shape)[1]
-                        sums = _emit_unbalanced(builder, sums, table, size, *places)
-                    at = offset(start, (row_step, i), (index(lanes), p))
-                    target.store(at, builder.fadd(target.load(at, lanes), sums))
-
-        pair, triple = types.UniTuple(types.intp, 2), types.UniTuple(types.intp, 3)
-        return types.void(out, pair, left, triple, right, triple, types.intp, balance, pair), emit
+        builder: IRBuilder,
+        out: Memory,
+        out_at: list[Value],
+        left: Memory,
+        left_at: list[Value],
+        right: Memory,
+        right_at: list[Value],
+        depth: Value,
+        balance: Memory | None,
+        corner: list[Value],
+    ) -> None:
+        tile, index = _Tile(builder, panels, (left, left_at), (right, right_at)), depth.type
+        offset, lanes, step = tile.offset, tile.lanes, 3 if balance else 1
+        rounds = builder.udiv(depth, index(step))
+        # Told that the loop runs, LLVM keeps the widening of its sums out of it.
+        builder.assume(builder.icmp_signed(">", rounds, index(0)))
+        with cgutils.for_range(builder, rounds) as loop:
+            terms = [offset(index(k), (loop.index, step)) for k in range(step)]
+            if balance:
+                tile.add_pair(*terms[:2])
+            tile.add_term(terms[-1])
+        (start, row_step), (top, first) = out_at, corner
+        for i, row in enumerate(tile.sums):
+            for p, running in enumerate(row):
+                sums = vectors.emit_widen(builder, builder.load(running))
+                if balance:
+                    places = offset(top, (index(1), i)), offset(first, (index(lanes), p))
+                    sums = _emit_unbalanced(builder, sums, balance, *places)
+                at = offset(start, (row_step, i), (index(lanes), p))
+                out.store(at, builder.fadd(out.load(at, lanes), sums))
 
     return add
 
 
-def _emit_unbalanced(builder: Any, sums: Any, table: Memory, size: Any, i: Any, j: Any) -> Any:
+def _emit_unbalanced(builder: IRBuilder, sums: Value, table: Memory, i: Value, j: Value) -> Value:
     """(sums - surplus[i] - surplus[j:]) * length[i] * length[j:]."""
-    lanes = sums.type.count
+    lanes, size = sums.type.count, cgutils.unpack_tuple(builder, table.shape)[1]
     lengths = builder.fmul(table.broadcast(i, lanes), table.load(j, lanes))
     i, j = builder.add(size, i), builder.add(size, j)
     surplus = builder.fadd(table.broadcast(i, lanes), table.load(j, lanes))

@@ -4,51 +4,53 @@ Positions count elements from the start of an array, whatever its shape, and not
 """
 
 import operator
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import wraps
 
 from llvmlite import ir
-from numba import types
+from llvmlite.ir import IRBuilder, Value
+from numba import intp, types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic, models, overload, register_model
 
 from .processor import vector_bytes
 
 VECTOR_BYTES = vector_bytes() or 16
 DOUBLES = VECTOR_BYTES // 8
+AS_GIVEN = None  # in place of a parameter's type, for arrays
 
-Vector = Any
 
-
-class _VectorType(types.Type):
+class Vector(types.Type):
     pass
 
 
-_VECTOR = _VectorType("vector")
-_LLVM_VECTOR = ir.VectorType(ir.DoubleType(), DOUBLES)
+_VECTOR = Vector("vector")
 _LANE = ir.IntType(32)
 
 
-@register_model(_VectorType)
+@register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _LLVM_VECTOR)
+    def __init__(self, manager: object, kind: Vector) -> None:
+        super().__init__(manager, kind, ir.VectorType(ir.DoubleType(), DOUBLES))
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def _call(builder: IRBuilder, name: str, result: ir.Type, *arguments: Value) -> Value:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def _suffix(vector: Any) -> str:
+def _suffix(vector: ir.VectorType) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
-def _lanes(numbers: Any) -> Any:
+def _lanes(numbers: Iterable[int]) -> Value:
     numbers = list(numbers)
     return ir.Constant(ir.VectorType(_LANE, len(numbers)), numbers)
 
 
-def emit_offset(builder: Any, start: Any, *terms: tuple[Any, Any]) -> Any:
+def emit_offset(builder: IRBuilder, start: Value, *terms: tuple[Value, Value | int]) -> Value:
     """start + the sum of step × count."""
     for step, count in terms:
         count = step.type(count) if isinstance(count, int) else count
@@ -56,121 +58,117 @@ def emit_offset(builder: Any, start: Any, *terms: tuple[Any, Any]) -> Any:
     return start
 
 
-def emit_splat(builder: Any, value: Any, lanes: int) -> Any:
+def emit_splat(builder: IRBuilder, value: Value, lanes: int) -> Value:
     empty = ir.Constant(ir.VectorType(value.type, lanes), None)
     single = builder.insert_element(empty, value, _LANE(0))
     return builder.shuffle_vector(single, single, _lanes([0] * lanes))
 
 
-def emit_multiply_add(builder: Any, left: Any, right: Any, running: Any) -> Any:
+def emit_multiply_add(builder: IRBuilder, left: Value, right: Value, running: Value) -> Value:
     return _call(builder, f"llvm.fmuladd.{_suffix(left.type)}", left.type, left, right, running)
 
 
-def emit_widen(builder: Any, vector: Any) -> Any:
+def emit_widen(builder: IRBuilder, vector: Value) -> Value:
     return builder.fpext(vector, ir.VectorType(ir.DoubleType(), vector.type.count))
 
 
 class Memory:
     """Emits loads and stores for one array."""
 
-    def __init__(self, context: Any, builder: Any, array_type: Any, array: Any) -> None:
+    def __init__(
+        self, context: BaseContext, builder: IRBuilder, kind: types.Array, array: Value
+    ) -> None:
         self.builder = builder
-        fields = context.make_array(array_type)(context, builder, array)
+        fields = context.make_array(kind)(context, builder, array)
         self.start, self.shape = fields.data, fields.shape
-        self.element = context.get_data_type(array_type.dtype)
-        self.lanes = VECTOR_BYTES * 8 // array_type.dtype.bitwidth
+        self.element = context.get_data_type(kind.dtype)
+        self.lanes = VECTOR_BYTES * 8 // kind.dtype.bitwidth
 
-    def pointer(self, at: Any, lanes: int) -> Any:
+    def pointer(self, at: Value, lanes: int) -> Value:
         vector = ir.VectorType(self.element, lanes)
         return self.builder.bitcast(self.builder.gep(self.start, [at]), vector.as_pointer())
 
-    def load(self, at: Any, lanes: int) -> Any:
+    def load(self, at: Value, lanes: int) -> Value:
         return self.builder.load(self.pointer(at, lanes), align=1)
 
-    def store(self, at: Any, vector: Any) -> None:
+    def store(self, at: Value, vector: Value) -> None:
         self.builder.store(vector, self.pointer(at, vector.type.count), align=1)
 
-    def broadcast(self, at: Any, lanes: int) -> Any:
+    def broadcast(self, at: Value, lanes: int) -> Value:
         value = self.builder.load(self.builder.gep(self.start, [at]))
         return emit_splat(self.builder, value, lanes)
 
 
-@intrinsic
-def load(_typing: Any, array: Any, at: Any) -> Any:
+def emitted(result: types.Type, *parameters: types.Type | None) -> Callable[[Callable], Callable]:
+    """Make a function that kernels can call out of `emit(builder, *arguments)`.
+
+    Arrays reach it as `Memory`, tuples as lists, and None as itself.
+    """
+
+    def decorate(emit: Callable[..., Value | None]) -> Callable:
+        def lower(context: BaseContext, builder: IRBuilder, call: Signature, args: list) -> Value:
+            def unpacked(kind: types.Type, value: Value) -> object:
+                if isinstance(kind, types.Array):
+                    return Memory(context, builder, kind, value)
+                if isinstance(kind, types.BaseTuple):
+                    return cgutils.unpack_tuple(builder, value)
+                return None if kind == types.none else value
+
+            return emit(builder, *map(unpacked, call.args, args))
+
+        @wraps(emit)  # numba reads the parameters' names
+        def typed(_context: object, *given: types.Type) -> tuple[Signature, Callable]:
+            pairs = zip(parameters, given, strict=True)
+            return result(*(own if fixed is AS_GIVEN else fixed for fixed, own in pairs)), lower
+
+        return intrinsic(typed)
+
+    return decorate
+
+
+@emitted(_VECTOR, AS_GIVEN, intp)
+def load(builder: IRBuilder, array: Memory, at: Value) -> Value:
     """A vector from an array of floats."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return emit_widen(builder, Memory(context, builder, array, args[0]).load(args[1], DOUBLES))
-
-    return _VECTOR(array, types.intp), emit
+    return emit_widen(builder, array.load(at, DOUBLES))
 
 
-@intrinsic
-def load_first(_typing: Any, array: Any, at: Any, count: Any) -> Any:
+@emitted(_VECTOR, AS_GIVEN, intp, intp)
+def load_first(builder: IRBuilder, array: Memory, at: Value, count: Value) -> Value:
     """Like `load`, but it reads at most `count` values, and the other lanes are zero."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        memory = Memory(context, builder, array, args[0])
-        zeros = ir.Constant(ir.VectorType(memory.element, DOUBLES), None)
-        limit = emit_splat(builder, builder.trunc(args[2], _LANE), DOUBLES)
-        mask = builder.icmp_signed("<", _lanes(range(DOUBLES)), limit)
-        name, pointer = (
-            f"llvm.masked.load.{_suffix(zeros.type)}.p0",
-            memory.pointer(args[1], DOUBLES),
-        )
-        return emit_widen(builder, _call(builder, name, zeros.type, pointer, _LANE(1), mask, zeros))
-
-    return _VECTOR(array, types.intp, types.intp), emit
+    zeros = ir.Constant(ir.VectorType(array.element, DOUBLES), None)
+    limit = emit_splat(builder, builder.trunc(count, _LANE), DOUBLES)
+    mask = builder.icmp_signed("<", _lanes(range(DOUBLES)), limit)
+    name, pointer = f"llvm.masked.load.{_suffix(zeros.type)}.p0", array.pointer(at, DOUBLES)
+    return emit_widen(builder, _call(builder, name, zeros.type, pointer, _LANE(1), mask, zeros))
 
 
-@intrinsic
-def store(_typing: Any, array: Any, at: Any, vector: Any) -> Any:
+@emitted(types.void, AS_GIVEN, intp, _VECTOR)
+def store(builder: IRBuilder, array: Memory, at: Value, vector: Value) -> None:
     """Round a vector into an array of floats."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        memory = Memory(context, builder, array, args[0])
-        memory.store(args[1], builder.fptrunc(args[2], ir.VectorType(memory.element, DOUBLES)))
-
-    return types.void(array, types.intp, _VECTOR), emit
+    array.store(at, builder.fptrunc(vector, ir.VectorType(array.element, DOUBLES)))
 
 
-@intrinsic
-def splat(_typing: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return emit_splat(builder, args[0], DOUBLES)
-
-    return _VECTOR(types.float64), emit
+@emitted(_VECTOR, types.float64)
+def splat(builder: IRBuilder, value: Value) -> Value:
+    return emit_splat(builder, value, DOUBLES)
 
 
-@intrinsic
-def multiply_add(_typing: Any, left: Any, right: Any, running: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return emit_multiply_add(builder, *args)
-
-    return _VECTOR(_VECTOR, _VECTOR, _VECTOR), emit
+multiply_add = emitted(_VECTOR, _VECTOR, _VECTOR, _VECTOR)(emit_multiply_add)
 
 
-@intrinsic
-def total(_typing: Any, vector: Any) -> Any:
+@emitted(_VECTOR, _VECTOR)
+def total(builder: IRBuilder, sums: Value) -> Value:
     """The sum of the lanes, in every lane."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        sums = args[0]
-        for bit in range(DOUBLES.bit_length() - 1):
-            partners = _lanes(lane ^ 1 << bit for lane in range(DOUBLES))
-            sums = builder.fadd(sums, builder.shuffle_vector(sums, sums, partners))
-        return sums
-
-    return _VECTOR(_VECTOR), emit
+    for bit in range(DOUBLES.bit_length() - 1):
+        partners = _lanes(lane ^ 1 << bit for lane in range(DOUBLES))
+        sums = builder.fadd(sums, builder.shuffle_vector(sums, sums, partners))
+    return sums
 
 
-def _define(symbol: Any, instruction: str) -> None:
-    @intrinsic
-    def apply(_typing: Any, left: Any, right: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return getattr(builder, instruction)(*args)
-
-        return _VECTOR(_VECTOR, _VECTOR), emit
+def _define(symbol: Callable, instruction: str) -> None:
+    @emitted(_VECTOR, _VECTOR, _VECTOR)
+    def apply(builder: IRBuilder, left: Value, right: Value) -> Value:
+        return getattr(builder, instruction)(left, right)
 
     overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _VECTOR else None)
 
@@ -180,40 +178,26 @@ _define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
 
 
-@intrinsic
-def prefetch(_typing: Any, array: Any, at: Any) -> Any:
+@emitted(types.void, AS_GIVEN, intp)
+def prefetch(builder: IRBuilder, array: Memory, at: Value) -> None:
     """Start loading the cache line of an element, which need not exist."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.gep(Memory(context, builder, array, args[0]).start, [args[1]])
-        # For reading, to be kept in every level of cache, and data rather than code.
-        flags = _LANE(0), _LANE(3), _LANE(1)
-        pointer = builder.bitcast(address, cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *flags)
-
-    return types.void(array, types.intp), emit
+    pointer = builder.bitcast(builder.gep(array.start, [at]), cgutils.voidptr_t)
+    # For reading, to be kept in every level of cache, and data rather than code.
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _LANE(0), _LANE(3), _LANE(1))
 
 
-@intrinsic
+@emitted(types.void, AS_GIVEN, intp, intp, AS_GIVEN, intp, intp)
 def transpose_square(
-    _typing: Any, target: Any, to: Any, target_step: Any, source: Any, at: Any, source_step: Any
-) -> Any:
+    builder: IRBuilder, out: Memory, to: Value, to_step: Value, data: Memory, at: Value, step: Value
+) -> None:
     """Transpose a square that is one register wide. Steps are between its rows."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        out = Memory(context, builder, target, args[0])
-        stored = Memory(context, builder, source, args[3])
-        lanes, half = out.lanes, out.lanes // 2
-        zipped = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
-        masks = [_lanes(lane + skip for lane in zipped) for skip in (0, half)]
-        starts = (emit_offset(builder, args[4], (args[5], i)) for i in range(lanes))
-        rows = [stored.load(start, lanes) for start in starts]
-        # Interleaving the two halves log₂(lanes) times is a transposition.
-        for _ in range(half.bit_length()):
-            pairs = zip(rows[:half], rows[half:], strict=True)
-            rows = [builder.shuffle_vector(a, b, mask) for a, b in pairs for mask in masks]
-        for i, row in enumerate(rows):
-            out.store(emit_offset(builder, args[1], (args[2], i)), row)
-
-    index = types.intp
-    return types.void(target, index, index, source, index, index), emit
+    lanes, half = out.lanes, out.lanes // 2
+    zipped = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
+    masks = [_lanes(lane + skip for lane in zipped) for skip in (0, half)]
+    rows = [data.load(emit_offset(builder, at, (step, i)), lanes) for i in range(lanes)]
+    # Interleaving the two halves log₂(lanes) times is a transposition.
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [builder.shuffle_vector(a, b, mask) for a, b in pairs for mask in masks]
+    for i, row in enumerate(rows):
+        out.store(emit_offset(builder, to, (to_step, i)), row)

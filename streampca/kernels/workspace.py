@@ -6,29 +6,31 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .processor import vector_bytes
 
+Array = np.ndarray
 T = TypeVar("T")
 CACHE_LINE = 64
 MAPPED_BYTES = 2**22
 
 
-def _on_a_cache_line(raw: np.ndarray) -> np.ndarray:
+def _on_a_cache_line(raw: Array) -> Array:
     start = -raw.__array_interface__["data"][0] % CACHE_LINE
     return raw[start : start + len(raw) - CACHE_LINE]
 
 
-def aligned(shape: Sequence[int], dtype: Any = np.float64) -> np.ndarray:
+def aligned(shape: Sequence[int], dtype: DTypeLike = np.float64) -> Array:
     """Zeros that start on a cache line."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     return np.ndarray(shape, dtype, _on_a_cache_line(np.zeros(size + CACHE_LINE, np.uint8)))
 
 
-def _returnable(size: int) -> np.ndarray:
+def _returnable(size: int) -> Array:
     """Bytes that go back to the system when they are dropped.
 
     malloc would keep them in the thread's arena, where the next pass's threads may not look.
@@ -51,10 +53,10 @@ class Workspace:
     def __init__(self, threads: int = 1, compiled: bool = False) -> None:
         self.threads = threads
         self.compiled = compiled
-        self._buffers: dict[str, np.ndarray] = {}
+        self._buffers: dict[str, Array] = {}
         self._helpers: list[Workspace] = []
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[int, bool]]:
         return Workspace, (self.threads, self.compiled)
 
     @property
@@ -67,7 +69,7 @@ class Workspace:
         """Separate buffers, for work on values that lie in these."""
         return Workspace(self.threads, self.compiled)
 
-    def buffer(self, name: str, shape: Sequence[int], dtype: Any = np.float64) -> np.ndarray:
+    def buffer(self, name: str, shape: Sequence[int], dtype: DTypeLike = np.float64) -> Array:
         """An array with arbitrary contents, valid until `name` is asked for again."""
         try:
             return np.ndarray(shape, dtype, self._buffers[name])

@@ -70,8 +70,8 @@ def _largest(low: int, high: int, fits: Callable[[int], bool]) -> int:
 
 class _Sizing:
     def __init__(self, scan: RowScan, demand: Demand, machine: Machine) -> None:
-        self.scan, self.demand, self.machine, self.source = scan, demand, machine, scan.source
-        source = scan.source
+        self.scan, self.demand, self.machine = scan, demand, machine
+        self.source = source = scan.source
         self.lazy = isinstance(source, LazySource)
         self.rows = max(1, source.stored_rows or 10**6)
         counted = source.sparse and not self.lazy
@@ -117,9 +117,8 @@ class _Sizing:
         if source.sparse:
             per_value: float = SPARSE_ENTRY_BYTES
         else:
-            gaps = (2 + max(4, source.dtype.itemsize)) * (
-                source.dtype.kind == "f"
-            )  # masks and a copy
+            floats = source.dtype.kind == "f"
+            gaps = (2 + max(4, source.dtype.itemsize)) * floats  # masks and a copy
             per_value = demand.per_value + gaps
             if demand.tiled and self.tiled:
                 # Tiles read native floats in place, and other blocks through up to two copies.
@@ -149,9 +148,8 @@ class _Sizing:
         memory += running * int(self._lane_bytes(threads, limits))
         memory += sum(array.index_bytes for array in source.arrays)
         memory += 2 * getattr(source.chosen, "nbytes", 0)
-        return Budget(
-            lanes, threads, spans, limits, self.compiled, memory, demand.state, large=self.large
-        )
+        compiled, large = self.compiled, self.large
+        return Budget(lanes, threads, spans, limits, compiled, memory, demand.state, large=large)
 
     def teams(self) -> Iterator[tuple[int, int]]:
         """Ways to use the cores, as (lanes, threads), from the fastest to the leanest."""
@@ -198,11 +196,8 @@ def choose_budget(scan: RowScan, demand: Demand, machine: Machine, what: str) ->
     teams = list(sizing.teams())
     lanes, threads = teams[-1]
     tries = [(team, max(1, best // shrink)) for team in teams for shrink in (1, 2, 4)]
-    tries += [
-        ((lanes, count), max(1, best // 4**power))
-        for power in range(1, 8)
-        for count in (threads, 1)
-    ]
+    smaller = [max(1, best // 4**power) for power in range(1, 8)]
+    tries += [((lanes, count), rows) for rows in smaller for count in (threads, 1)]
     for team, rows in tries:
         budget = sizing.budget(*team, Limits(rows, sizing.band_rows(rows)))
         if budget.memory <= ceiling:

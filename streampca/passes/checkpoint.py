@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ FORMAT = "streampca-checkpoint"
 VERSION = 2
 
 
+@dataclass(eq=False)
 class Checkpoint:
     """Named entries, kept on disk alone, so that a value may change after it is written.
 
@@ -21,17 +23,12 @@ class Checkpoint:
     `format_1_identity` gives those that format 1 computed in another way.
     """
 
-    def __init__(
-        self,
-        path: Path,
-        identity: Mapping[str, str],
-        format_1_identity: Callable[[], Mapping[str, str]],
-        schema: records.Schema,
-    ) -> None:
-        self.path, self.schema = path, schema
-        self.identity, self.format_1_identity = identity, format_1_identity
+    path: Path
+    identity: Mapping[str, str]
+    format_1_identity: Callable[[], Mapping[str, str]]
+    schema: records.Schema
 
-    def _check(self, attrs: Any) -> None:
+    def _check(self, attrs: Mapping) -> None:
         if attrs["format"] != FORMAT:
             raise KeyError("format")
         if (version := attrs["format_version"]) > VERSION:
@@ -60,7 +57,7 @@ class Checkpoint:
             ) from None
 
     @contextmanager
-    def _entries(self) -> Iterator[Any]:
+    def _entries(self) -> Iterator[Mapping]:
         """The groups in the file, once it is known to be this fit's."""
         if not self.path.exists():
             yield {}
@@ -78,7 +75,7 @@ class Checkpoint:
                 return None
             return records.build(records.read_tree(entries[name])["value"], self.schema)
 
-    def write(self, name: str, value: Any, forget: Sequence[str] = ()) -> None:
+    def write(self, name: str, value: object, forget: Sequence[str] = ()) -> None:
         with writing_sealed(self.path, FORMAT) as file, self._entries() as entries:
             file.attrs.update({"format": FORMAT, "format_version": VERSION, **self.identity})
             for other in set(entries) - {name, *forget}:

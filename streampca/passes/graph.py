@@ -2,25 +2,24 @@
 
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..sources.source import Span
 from . import tasks
 from .machine import blas_threads
 from .tasks import Result, Work
 
-Graph = dict[Any, Any]
+if TYPE_CHECKING:
+    from distributed import Client
 
 MOST_REPORTS = 1024  # of progress from a cluster, in one graph
 
 
-def build_graph(
-    work: Work, spans: Sequence[Span], on_workers: bool
-) -> tuple[Graph, Any, list[Any]]:
+def build_graph(work: Work, spans: Sequence[Span], on_workers: bool) -> tuple[dict, Hashable, list]:
     """The graph, the key of its result, and on workers the keys that count finished rows.
 
     The tree is fixed, so the sums are too. The name is new each time, or Dask would reuse an old
@@ -31,23 +30,19 @@ def build_graph(
 
     fold = tasks.fold_span_on_worker if on_workers else tasks.fold_span
     merge = tasks.merge_on_worker if on_workers else tasks.merge
-    token = uuid.uuid4().hex
-    shared, folds, merges, counts = (
-        f"streampca-{kind}-{token}" for kind in ("work", "fold", "merge", "rows")
-    )
+    token, kinds = uuid.uuid4().hex, ("work", "fold", "merge", "rows")
+    shared, folds, merges, counts = (f"streampca-{kind}-{token}" for kind in kinds)
     inputs = [work.scan.inputs(span) for span in spans]
     graph, _ = cull(work.scan.walked.graph(), inputs)
     graph[shared], common = DataNode(shared, work), TaskRef(shared)
 
-    def add(key: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    def add(key: Hashable, function: Callable, *arguments: object) -> TaskRef:
         graph[key] = Task(key, function, *arguments)
         return TaskRef(key)
 
-    level = [
-        add((folds, at), fold, common, span, *map(TaskRef, inputs[at]))
-        for at, span in enumerate(spans)
-    ]
-    reports: list[Any] = []
+    arguments = [(common, span, *map(TaskRef, inputs[at])) for at, span in enumerate(spans)]
+    level = [add((folds, at), fold, *each) for at, each in enumerate(arguments)]
+    reports: list[Hashable] = []
     while True:
         # Futures for the summaries themselves would keep every one of them in memory.
         if on_workers and not reports and len(level) <= MOST_REPORTS:
@@ -85,7 +80,7 @@ def run_on_threads(work: Work, spans: Sequence[Span], advance: Callable[[int], N
 
 
 def run_on_cluster(
-    client: Any, work: Work, spans: Sequence[Span], advance: Callable[[int], None]
+    client: "Client", work: Work, spans: Sequence[Span], advance: Callable[[int], None]
 ) -> Result:
     from distributed import as_completed
 

@@ -21,7 +21,7 @@ class Verbatim(bytes):
     """Bytes that are hashed as they are."""
 
 
-def _pieces(item: Any) -> Iterator[bytes]:
+def _pieces(item: object) -> Iterator[bytes]:
     if isinstance(item, CodeType):
         item = [item.co_code, item.co_names, item.co_consts]
     elif isinstance(item, dict):
@@ -39,7 +39,7 @@ def _pieces(item: Any) -> Iterator[bytes]:
     yield b"\0"
 
 
-def digest(items: Iterable[Any]) -> str:
+def digest(items: Iterable[object]) -> str:
     """A hash of nested values and arrays. It reveals none of them."""
     state = hashlib.sha256()
     for item in items:
@@ -57,7 +57,7 @@ def is_installed(module: ModuleType | None) -> bool:
     return file.startswith(folders) if file else module.__name__ in sys.builtin_module_names
 
 
-def _installed_name(item: Any) -> str | None:
+def _installed_name(item: object) -> str | None:
     if isinstance(item, ModuleType):
         return item.__name__ if is_installed(item) else None
     module = sys.modules.get(getattr(item, "__module__", None) or "")
@@ -75,24 +75,21 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(constant)
 
 
-def _reached_by(function: FunctionType, names: list[str]) -> list[Any]:
+def _reached_by(function: FunctionType, names: list[str]) -> list[object]:
     """What it captured, the globals that it names, and the modules that it imports."""
     steps = [step for code in _codes(function.__code__) for step in dis.get_instructions(code)]
     imported = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
     named = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    named &= function.__globals__.keys()
     return [
         [cell.cell_contents for cell in function.__closure__ or ()],
-        {
-            name: function.__globals__[name]
-            for name in names
-            if name in named & function.__globals__.keys()
-        },
+        {name: function.__globals__[name] for name in names if name in named},
         [importlib.import_module(name) for name in imported],
         [function.__defaults__, function.__kwdefaults__, vars(function)],
     ]
 
 
-def _unfolded(item: Any, names: list[str], within: tuple[int, ...]) -> Any:
+def _unfolded(item: Any, names: list[str], within: tuple[int, ...]) -> object:
     """As nested plain values. `names` are those that the functions on the way here mention."""
     if isinstance(item, _PLAIN | CodeType) or (type(item) is np.ndarray and item.dtype != object):
         return item
@@ -133,7 +130,7 @@ def _unfolded(item: Any, names: list[str], within: tuple[int, ...]) -> Any:
     return type(item).__name__, [_unfolded(part, names, inside) for part in parts]
 
 
-def described(step: Any) -> Any:
+def described(step: object) -> object:
     """A callable's code, with all that it captured or names, down through the functions it calls.
 
     One that cannot be followed matches nothing, so its fit is never resumed.

@@ -8,12 +8,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import psutil
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 from ..options import RunOptions
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 WORKER_WAIT_SECONDS = 60
@@ -48,10 +51,8 @@ def total_memory() -> int:
 
 @cache
 def usable_cores() -> int:
-    process = psutil.Process()
-    cores = (
-        len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
-    )
+    affinity = getattr(psutil.Process(), "cpu_affinity", None)
+    cores = len(affinity()) if affinity else psutil.cpu_count() or 1
     names = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"
     quotas = filter(None, (_numbers(group, *names) for group in _cgroups("cpu")))
     return max(1, round(min([cores, *(quota / period for quota, period in quotas)])))
@@ -63,7 +64,7 @@ class Machine:
 
     memory: int
     cores: int
-    client: Any = None
+    client: "Client | None" = None
     worker_memory: int = 0
     worker_threads: int = 0  # of the worker with the least memory for each
     total_threads: int = 0
@@ -82,13 +83,13 @@ class Machine:
         return cls(memory, cores, client, ceiling, threads, sum(count for _, count in limits))
 
 
-def _worker_limits(client: Any) -> list[tuple[int, int]]:
+def _worker_limits(client: "Client") -> list[tuple[int, int]]:
     """Each worker's memory and threads."""
     workers = client.scheduler_info(n_workers=-1)["workers"].values()
     return [(each["memory_limit"] or total_memory(), each["nthreads"]) for each in workers]
 
 
-def _awaited_limits(client: Any) -> list[tuple[int, int]]:
+def _awaited_limits(client: "Client") -> list[tuple[int, int]]:
     """An adaptive cluster starts a worker only once it has a task."""
     task = client.submit(int, pure=False)
     try:
@@ -99,19 +100,17 @@ def _awaited_limits(client: Any) -> list[tuple[int, int]]:
         task.cancel()
 
 
-def _active_client() -> Any:
+def _active_client() -> "Client | None":
     if "distributed" not in sys.modules:
         return None
     import distributed
 
-    try:
+    with suppress(ValueError):
         distributed.get_worker()
-    except ValueError:
-        try:
-            return distributed.default_client()
-        except ValueError:
-            pass
-    return None  # inside a task, waiting on the cluster could deadlock it
+        return None  # inside a task, waiting on the cluster could deadlock it
+    with suppress(ValueError):
+        return distributed.default_client()
+    return None
 
 
 class _BlasThreads:
@@ -120,8 +119,8 @@ class _BlasThreads:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._wishes: list[int] = []
-        self._original: list[tuple[Any, int]] = []
-        self._libraries: list[Any] = []
+        self._original: list[tuple[LibController, int]] = []
+        self._libraries: list[LibController] = []
         self._had_scipy: bool | None = None
 
     def _apply(self) -> None:

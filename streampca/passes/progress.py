@@ -17,9 +17,8 @@ class Progress:
         self._last: tuple[int, int | None] = 0, None
         self._bar: Any = None
         self._report = wanted if callable(wanted) else None
-        watched = wanted is None and (
-            getattr(sys.stderr, "isatty", bool)() or "ipykernel" in sys.modules
-        )
+        notebook = "ipykernel" in sys.modules
+        watched = wanted is None and (notebook or getattr(sys.stderr, "isatty", bool)())
         if wanted is True or watched:
             from tqdm.auto import tqdm
 
@@ -52,7 +51,7 @@ class Progress:
     def __enter__(self) -> "Progress":
         return self
 
-    def __exit__(self, kind: Any, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         if self._report and kind is None and self._last[0] != self._last[1]:
             self._report(round(self._done), round(self._done))
         if self._bar is not None:

@@ -78,18 +78,16 @@ def _checkpoint_rounds(work: Work) -> int:
     return max(1, min(wanted, affordable, bands // budget.lanes))
 
 
+@dataclass(eq=False)
 class Runner:
     """Makes a call's passes and counts what they read. A `single_pass` needs no checksum."""
 
-    def __init__(
-        self,
-        machine: Machine,
-        progress: Progress,
-        checkpoint: Checkpoint | None = None,
-        single_pass: bool = False,
-    ) -> None:
-        self.single_pass = single_pass
-        self.machine, self.progress, self.checkpoint = machine, progress, checkpoint
+    machine: Machine
+    progress: Progress
+    checkpoint: Checkpoint | None = None
+    single_pass: bool = False
+
+    def __post_init__(self) -> None:
         self.tally = ReadCounts()
         self.count = 0.0  # passes begun, for data of unknown size
         self._cache: Cache | None = None
@@ -168,7 +166,7 @@ class Runner:
         self.tally.values += result.tally.values
         return result.fold
 
-    def remember(self, name: str, value: Any, forget: Sequence[str] = ()) -> None:
+    def remember(self, name: str, value: object, forget: Sequence[str] = ()) -> None:
         if self.checkpoint:
             self.checkpoint.write(name, value, forget)
 

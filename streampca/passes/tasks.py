@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from ..storage.arrays import ReadCounts
 from ..storage.checksums import Checksums
 from ..storage.parts import Limits
 from .machine import blas_threads
+
+if TYPE_CHECKING:
+    from distributed import Worker
 
 
 class Fold(Protocol):
@@ -42,7 +45,7 @@ class Budget:
     large: bool = False  # whether the job is worth float32 and a warm start, compiled or not
 
 
-def _held_bytes(value: Any) -> int:
+def _held_bytes(value: object) -> int:
     if isinstance(value, np.ndarray):
         return value.nbytes
     if dataclasses.is_dataclass(value):
@@ -99,7 +102,7 @@ class Work:
     compared: bool = False  # with other passes, by the checksums of what it reads
 
 
-def fold_span(work: Work, span: Span, *inputs: Any) -> Result:
+def fold_span(work: Work, span: Span, *inputs: object) -> Result:
     result = Result(work.make(), ReadCounts(checksums=Checksums() if work.compared else None))
     space = Workspace(work.budget.threads, work.budget.compiled)
 
@@ -124,7 +127,7 @@ def merge(first: Result, second: Result) -> Result:
 
 
 @contextmanager
-def _on_worker() -> Iterator[Any]:
+def _on_worker() -> Iterator["Worker"]:
     """A worker runs a task on each of its threads, so each gets one BLAS thread."""
     from distributed import get_worker
 
@@ -136,7 +139,7 @@ def _on_worker() -> Iterator[Any]:
         raise type(error)(f"{error} (on the worker {worker.address})") from None
 
 
-def fold_span_on_worker(work: Work, span: Span, *inputs: Any) -> Result:
+def fold_span_on_worker(work: Work, span: Span, *inputs: object) -> Result:
     from distributed import Reschedule
 
     with _on_worker() as worker:

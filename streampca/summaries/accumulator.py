@@ -13,10 +13,8 @@ import numpy as np
 from ..errors import GapError
 from ..kernels import blocks, dense
 from ..kernels.blocks import Block, Matrix
-from ..kernels.workspace import Workspace
+from ..kernels.workspace import Array, Workspace
 from .moments import Variances, unset
-
-Array = np.ndarray
 
 SPARSE_BATCH_ROWS = 64
 
@@ -30,11 +28,6 @@ def gap_error(where: str) -> GapError:
 
 def weighted_rows(block: Block) -> Block:
     return block if block.weights is None or block.weights.all() else block.take(block.weights > 0)
-
-
-def _least_unheld(data: Matrix, capacity: int) -> int:
-    """Blocks with fewer rows are collected. That fills in sparse ones, so they go sooner."""
-    return capacity if blocks.is_dense(data) else min(capacity, SPARSE_BATCH_ROWS)
 
 
 @dataclass(eq=False)
@@ -154,19 +147,19 @@ class Accumulator:
     def _admit(self, block: Block, space: Workspace) -> None:
         self.rows += len(block)
         block = weighted_rows(block)
-        rows, width = block.data.shape
-        capacity = self._capacity or self._measure(width)
-        if rows and rows >= _least_unheld(block.data, capacity):
+        if len(block) >= max(1, self._least_unheld(block.data)):
             self._own_summary().update(block.data, block.weights, space)
-        elif rows:
-            self._hold(block.data, block.weights, capacity, space)
+        elif len(block):
+            self._hold(block.data, block.weights, space)
 
-    def _measure(self, width: int) -> int:
-        """How many rows are collected. It is kept, since this is a real part of a small call."""
-        self._capacity = self.summary.batch_rows(width)
-        return self._capacity
+    def _least_unheld(self, data: Matrix) -> int:
+        """Blocks with fewer rows are collected. That fills in sparse ones, so they go sooner."""
+        # Kept, since finding it is a real part of a small call.
+        self._capacity = self._capacity or self.summary.batch_rows(data.shape[1])
+        return self._capacity if blocks.is_dense(data) else min(self._capacity, SPARSE_BATCH_ROWS)
 
-    def _hold(self, data: Matrix, weights: Array | None, capacity: int, space: Workspace) -> None:
+    def _hold(self, data: Matrix, weights: Array | None, space: Workspace) -> None:
+        capacity = self._capacity
         if not len(self._held):
             self._held = np.empty((capacity, data.shape[1]))
         if weights is not None and not len(self._held_weights):
@@ -174,7 +167,7 @@ class Accumulator:
         start, stop = self._count, self._count + data.shape[0]
         if stop > capacity:
             for rows in (slice(capacity - start), slice(capacity - start, None)):
-                self._hold(data[rows], None if weights is None else weights[rows], capacity, space)
+                self._hold(data[rows], None if weights is None else weights[rows], space)
             return
         self._held[start:stop], self._count = blocks.to_dense(data), stop
         if len(self._held_weights):
@@ -201,9 +194,7 @@ class Accumulator:
 
     def will_multiply(self, block: Block) -> bool:
         """Whether a block might do more than be held."""
-        rows, width = block.data.shape
-        capacity = self._capacity or self._measure(width)
-        return self._count + rows >= _least_unheld(block.data, capacity)
+        return self._count + len(block) >= self._least_unheld(block.data)
 
     def finish(self, space: Workspace) -> None:
         self._release(space)

@@ -12,9 +12,7 @@ import numpy as np
 from ..kernels import blocks
 from ..kernels.blocks import Matrix
 from ..kernels.dense import PROBES, SLAB_ROWS, Probes, squares
-from ..kernels.workspace import quiet
-
-Array = np.ndarray
+from ..kernels.workspace import Array, quiet
 
 TOLERANCE = 1e-5
 SAFETY = 4  # four probes underestimate a norm by this much less than once in a hundred times

@@ -9,11 +9,9 @@ from ..kernels import blocks, dense
 from ..kernels.blocks import Matrix
 from ..kernels.dense import Groups, Probes
 from ..kernels.ops import ops_for
-from ..kernels.workspace import Workspace, aligned, quiet
+from ..kernels.workspace import Array, Workspace, aligned, quiet
 from .audit import Audit, Float32Trial
 from .moments import Variances, unset
-
-Array = np.ndarray
 
 PENDING_ROWS = 384
 COPIED_STRIP = 64
@@ -65,9 +63,8 @@ class Covariance(Variances):
             self._probes, self.trial = self.trial.probes(data), None
         self._symmetric = False
         probes = self._probes[0] if self._probes else None
-        return ops_for(data, space).add_scatter(
-            self.scatter, data, weights, self.moments.shift, probes, space
-        )
+        ops, shift = ops_for(data, space), self.moments.shift
+        return ops.add_scatter(self.scatter, data, weights, shift, probes, space)
 
     def take_finite(self, data: Matrix, space: Workspace) -> int:
         # The first rows settle the shift and precision. Only the tiles find gaps at no cost.
@@ -137,15 +134,12 @@ class RotatedCovariance(Variances):
         rows, width = data.shape
         most = rows if blocks.is_dense(data) else blocks.DENSE_PIECE // width
         for at in dense.row_slices(rows, most):
-            super().update(
-                blocks.to_dense(data[at]), None if weights is None else weights[at], space
-            )
+            own = None if weights is None else weights[at]
+            super().update(blocks.to_dense(data[at]), own, space)
 
     def _add_within(self, data: Matrix, weights: Array | None, space: Workspace) -> Groups:
-        every = np.arange(len(self.shift))
-        turned = ops_for(data, space).project(
-            data, self.shift, self.remainder, self.basis, every, space
-        )
+        ops, every = ops_for(data, space), np.arange(len(self.shift))
+        turned = ops.project(data, self.shift, self.remainder, self.basis, every, space)
         self.rotated.update(turned, weights, space)
         return super()._add_within(data, weights, space)
 

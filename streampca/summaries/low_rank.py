@@ -8,11 +8,9 @@ import numpy as np
 from ..kernels import blocks, dense
 from ..kernels.blocks import Matrix
 from ..kernels.dense import Groups
-from ..kernels.workspace import Workspace, aligned, quiet
+from ..kernels.workspace import Array, Workspace, aligned, quiet
 from .covariance import Covariance
 from .moments import Variances, unset
-
-Array = np.ndarray
 
 
 def stack_rows(size: int, width: int) -> int:
@@ -108,9 +106,8 @@ class LowRank(Variances):
         count, width = data.shape
         most = stack_rows(self.size, width) - min(self.size, width) - 8 if self.size else count
         for rows in dense.row_slices(count, most):
-            super().update(
-                blocks.to_dense(data[rows]), None if weights is None else weights[rows], space
-            )
+            own = None if weights is None else weights[rows]
+            super().update(blocks.to_dense(data[rows]), own, space)
 
     def _add_within(self, data: Matrix, weights: Array | None, space: Workspace) -> Groups:
         values, groups = dense.centre(data, weights, self.moments.shift, space)

@@ -10,9 +10,7 @@ from ..kernels import blocks
 from ..kernels.blocks import Matrix
 from ..kernels.dense import Groups, squares
 from ..kernels.ops import ops_for
-from ..kernels.workspace import Workspace, quiet
-
-Array = np.ndarray
+from ..kernels.workspace import Array, Workspace, quiet
 
 
 def unset() -> Array:
@@ -81,7 +79,7 @@ class Moments:
         if np.count_nonzero(self.mean_weight != mean_weight):  # which spares most fits the rounding
             pooled = self.mean_weight * (self.weight / divisor) + mean_weight * (added / divisor)
             self.mean_weight = pooled if len(pooled) > 1 else float(pooled[0])
-        self.weight = total if np.ndim(self.weight) or len(total) > 1 else float(total[0])
+        self.weight = total if len(total) > 1 or np.asarray(self.weight).ndim else float(total[0])
         return spread
 
     def pool_with(self, other: "Moments") -> Array:
@@ -108,7 +106,7 @@ class Variances:
         """Add finite rows of positive weight."""
         if not len(self.squares):
             self._allocate(data.shape[1])
-        if not np.all(self.moments.weight):
+        if not np.asarray(self.moments.weight).all():
             self.moments.anchor(blocks.first_row(data))
         groups = self._add_within(data, weights, space)
         self._add_between(self.moments.pool(groups, mean_weight(weights)))
@@ -156,9 +154,8 @@ class Variances:
         self.squares = np.zeros(width)
 
     def _add_within(self, data: Matrix, weights: Array | None, space: Workspace) -> Groups:
-        return ops_for(data, space).add_squares(
-            self.squares, data, weights, self.moments.shift, space
-        )
+        ops = ops_for(data, space)
+        return ops.add_squares(self.squares, data, weights, self.moments.shift, space)
 
     def _add_between(self, rows: Array) -> None:
         self.squares += squares(rows)

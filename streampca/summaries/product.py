@@ -8,10 +8,8 @@ import numpy as np
 from ..kernels.blocks import Matrix
 from ..kernels.dense import Groups
 from ..kernels.ops import ops_for
-from ..kernels.workspace import Workspace, aligned
+from ..kernels.workspace import Array, Workspace, aligned
 from .moments import Variances, unset
-
-Array = np.ndarray
 
 
 @dataclass(eq=False)
@@ -30,9 +28,8 @@ class Product(Variances):
         self.product = aligned((width, self.count))
 
     def _add_within(self, data: Matrix, weights: Array | None, space: Workspace) -> Groups:
-        return ops_for(data, space).add_product(
-            self.product, self.squares, data, weights, self.moments.shift, self.basis, space
-        )
+        ops, shift = ops_for(data, space), self.moments.shift
+        return ops.add_product(self.product, self.squares, data, weights, shift, self.basis, space)
 
     def _add_between(self, rows: Array) -> None:
         super()._add_between(rows)

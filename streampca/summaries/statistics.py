@@ -7,11 +7,9 @@ import numpy as np
 
 from ..kernels import blocks, dense
 from ..kernels.blocks import Block
-from ..kernels.workspace import Workspace
+from ..kernels.workspace import Array, Workspace
 from .accumulator import weighted_rows
 from .moments import Moments, Variances, unset
-
-Array = np.ndarray
 
 
 def _variances(values: Array, gaps: Array, weights: Array | None, shift: Array) -> Variances:

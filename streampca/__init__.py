@@ -1,11 +1,15 @@
 """PCA of data larger than memory.
 
->>> pca = streampca.fit("data.zarr", 20)
->>> scores = pca.transform("data.zarr")
+>>> import numpy as np, streampca
+>>> X = np.random.default_rng(0).normal(size=(1000, 20))
+>>> streampca.fit(X, 3).transform(X).shape
+(1000, 3)
+
+A path such as "data.zarr" goes wherever X does. Begin with `help(streampca.fit)`.
 """
 
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 from .api import Stats, fit, plan, stats
 from .api import open as open
@@ -58,7 +62,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> ModuleType:
     """The leaves, whose imports are slow, load when they are first named."""
     if name in ("plot", "report", "sklearn"):
         return import_module(f"{__name__}.{name}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 
@@ -11,10 +11,11 @@ from .estimator import StreamingPCA
 from .options import (
     AllKeywords,
     Components,
+    Data,
     ModelOptions,
     ReadKeywords,
     StatsKeywords,
-    check_keywords,
+    documented,
     pick,
     split_call,
 )
@@ -33,30 +34,99 @@ from .sources.source import Source
 from .summaries.statistics import Statistics
 
 
-def open(data: Any, **options: Unpack[ReadKeywords]) -> Source | Batches:
+@documented(ReadKeywords)
+def open(data: Data, **options: Unpack[ReadKeywords]) -> Source | Batches:
     """Find the matrix in some data, reading no more than its description.
 
-    The result has `shape`, `sample_shape`, `feature_shape` and `feature_names`, holds no file
-    open, and goes wherever data goes.
+    Parameters
+    ----------
+    data : path, URL, glob, array, data frame, Dask collection, Source, list or iterable
+        n samples of d features, dense or sparse. A list is stacked by samples, and an
+        iterable of batches is read once.
+    {options}
+
+    Returns
+    -------
+    Source or Batches
+        It has `shape`, `sample_shape`, `feature_shape` and `feature_names`, holds no file
+        open, and goes wherever data goes.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> streampca.open(np.zeros((100, 8, 4)), sample_axes=0).shape
+    (100, 32)
     """
     return open_data(data, Request(split_call(options, ReadKeywords)[0], column_allowed=True))
 
 
+@documented(AllKeywords, "n_components")
 def fit(
-    data: Any, n_components: Components = "auto", **options: Unpack[AllKeywords]
+    data: Data, n_components: Components = "auto", **options: Unpack[AllKeywords]
 ) -> StreamingPCA:
     """The PCA of a file, array, Dask collection or iterable of batches, in bounded memory.
 
-    Takes the options of the model, of the reading and of the run; see `StreamingPCA`.
+    Parameters
+    ----------
+    data : path, URL, glob, array, data frame, Dask collection, Source, list or iterable
+        n samples of d features, dense or sparse. A list is stacked by samples, and an
+        iterable of batches is read once.
+    {options}
+
+    Returns
+    -------
+    StreamingPCA
+        The fitted model, with `components_` (k, d), `explained_variance_` (k,), `transform`
+        and `save`. Its `info_` says how it was computed.
+
+    Notes
+    -----
+    Data that can be read again gets an exact answer unless you ask for the incremental
+    solver. The covariance solver usually makes one pass and holds d × d numbers, gram makes
+    two and holds n × n, and krylov makes several and holds a multiple of k × d. A stream that
+    is too wide for a covariance is truncated, within `info_.variance_error_bound`.
+    `streampca.plan` gives the passes and memory beforehand, and a job that cannot stay under
+    `memory` raises `MemoryLimitError`.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> X = np.random.default_rng(0).normal(size=(1000, 20))
+    >>> pca = streampca.fit(X, 3, memory="1GB")
+    >>> pca.components_.shape, pca.transform(X).shape
+    ((3, 20), (1000, 3))
+    >>> np.allclose(pca.explained_variance_, np.linalg.eigvalsh(np.cov(X.T))[:-4:-1])
+    True
     """
-    check_keywords(options, AllKeywords)
-    model = pick(options, ModelOptions)
-    rest: dict[str, Any] = {name: value for name, value in options.items() if name not in model}
-    return StreamingPCA(n_components, **model).fit(data, **rest)
+    reading, run = split_call(options, AllKeywords)
+    pca = StreamingPCA(n_components, **pick(options, ModelOptions))
+    return pca._fit(open_data(data, Request(reading)), reading, run)
 
 
-def plan(data: Any, n_components: Components = "auto", **options: Unpack[AllKeywords]) -> Plan:
-    """What `fit` would do: its solver and why, its passes and its memory. Makes no pass."""
+@documented(AllKeywords, "n_components")
+def plan(data: Data, n_components: Components = "auto", **options: Unpack[AllKeywords]) -> Plan:
+    """What `fit` would do: its solver and why, its passes and its memory. Makes no pass.
+
+    Parameters
+    ----------
+    data : path, URL, glob, array, data frame, Dask collection, Source, list or iterable
+        n samples of d features, dense or sparse. A list is stacked by samples, and an
+        iterable of batches is read once.
+    {options}
+
+    Returns
+    -------
+    Plan
+        It prints as a table. Open an iterator with `streampca.open` first, so that it loses
+        no batch.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> X = np.random.default_rng(0).normal(size=(1000, 20))
+    >>> streampca.plan(X, 3).solver
+    'covariance'
+    """
     reading, run = split_call(options, AllKeywords)
     model = ModelOptions(n_components, **pick(options, ModelOptions))
     opened = open_data(data, Request(reading))
@@ -73,9 +143,22 @@ def plan(data: Any, n_components: Components = "auto", **options: Unpack[AllKeyw
 
 @dataclass(frozen=True, eq=False)
 class Stats:
-    """Arrays of shape (d,), over the values that are not missing; NaN for a feature without any.
+    """Each feature's statistics, over the values that are not missing.
 
-    Weights apply to `mean` and `var`. The counts are of rows, leaving out those of weight zero.
+    Attributes
+    ----------
+    mean, var : ndarray (d,)
+        Weighted, and `var` follows `ddof`. NaN for a feature with too few values.
+    min, max : ndarray (d,)
+        NaN for a feature without values.
+    n_nonzero, n_missing : ndarray (d,)
+        Counts of rows, leaving out those of weight zero.
+    n_samples : int
+        The number of rows.
+    feature_shape : tuple of int
+        The axes that were flattened into d.
+    feature_names : ndarray (d,) or None
+        The names, if the data has any.
     """
 
     mean: np.ndarray
@@ -89,15 +172,36 @@ class Stats:
     feature_names: np.ndarray | None
 
 
-def stats(data: Any, **options: Unpack[StatsKeywords]) -> Stats:
-    """Each feature's mean, variance, range and counts after `preprocess`, in one pass."""
+@documented(StatsKeywords)
+def stats(data: Data, **options: Unpack[StatsKeywords]) -> Stats:
+    """Each feature's mean, variance, range and counts after `preprocess`, in one pass.
+
+    Parameters
+    ----------
+    data : path, URL, glob, array, data frame, Dask collection, Source, list or iterable
+        n samples of d features, dense or sparse. A list is stacked by samples, and an
+        iterable of batches is read once.
+    {options}
+
+    Returns
+    -------
+    Stats
+        Arrays of shape (d,). Missing values are skipped, and memory does not grow with n.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> X = np.random.default_rng(0).normal(size=(1000, 20))
+    >>> np.allclose(streampca.stats(X).var, X.var(axis=0, ddof=1))
+    True
+    """
     reading, run = split_call(options, StatsKeywords)
     model = ModelOptions(**pick(options, ModelOptions))
     opened = open_data(data, Request(reading, column_allowed=True))
     first = opened.head if isinstance(opened, Batches) else opened
     check_width(first.shape[1], Machine.of(run, portable=False))
     features, total = Features.of(first, None, None), Statistics()
-    pieces: Iterable[tuple[Source, Any]] = (
+    pieces: Iterable[tuple[Source, Data]] = (
         with_weights(opened, reading, run.sample_weight)
         if isinstance(opened, Batches)
         else [(opened, run.sample_weight)]

@@ -1,6 +1,7 @@
 """Every error derives from `StreamPCAError` and from the builtin that a caller would catch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -46,7 +47,13 @@ class OutputExistsError(StreamPCAError, FileExistsError, ValueError):
 
 
 class MemoryLimitError(StreamPCAError, MemoryError):
-    """The job does not fit under the memory ceiling. `needed` is the size it takes, in bytes."""
+    """The job does not fit under the memory ceiling.
+
+    Attributes
+    ----------
+    needed : int
+        The bytes that it takes.
+    """
 
     needed: int = 0
 
@@ -64,9 +71,24 @@ class PrecisionError(StreamPCAError, ValueError):
 
 
 class ConvergenceError(StreamPCAError, RuntimeError):
-    """The Krylov solver ran out of passes. `model` is the best model so far."""
+    """The Krylov solver ran out of passes.
+
+    Attributes
+    ----------
+    model : StreamingPCA
+        The best model so far.
+    """
 
     model: Any = None
+
+
+@contextmanager
+def needing(packages: str, purpose: str) -> Iterator[None]:
+    """Around the import of optional packages: if it fails, say how to install them."""
+    try:
+        yield
+    except ImportError as error:
+        raise MissingExtraError(f"{purpose}; run `pip install {packages}`") from error
 
 
 def listing(items: Iterable[object], limit: int = 10) -> str:

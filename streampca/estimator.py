@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from .model.projections import SquaredDistances, projection_of, reconstruction_o
 from .model.results import Model
 from .options import (
     Components,
+    Data,
     FitKeywords,
     ModelKeywords,
     ModelOptions,
@@ -27,6 +28,7 @@ from .options import (
     ReadOptions,
     RunOptions,
     check_keywords,
+    documented,
     split_call,
 )
 from .outputs import display, labelled
@@ -40,8 +42,6 @@ from .sources.opening import open_data
 from .sources.source import Source
 from .sources.steps import Steps
 
-Array = np.ndarray
-
 
 def _refuse_labelled_file(out: PathLike | None) -> None:
     if out is not None:
@@ -50,22 +50,37 @@ def _refuse_labelled_file(out: PathLike | None) -> None:
         )
 
 
+@documented(ModelKeywords, "n_components")
 class StreamingPCA(Attributes):
     """PCA of data of any size, from files, arrays or batches.
 
     Parameters
     ----------
-    n_components : int, float, None or "auto"
-        A count, a share of the variance in (0, 1), None for all, or "auto" for min(n, d, 50).
-    **options
-        The model's options: `solver`, `center`, `scale`, `whiten`, `clip`, `ddof`, `features`,
-        `feature_factor`, `preprocess`, `missing`, `sketch_size`, `tol`, `max_passes` and
-        `random_state`. They are fixed once the model is made, and readable as attributes.
+    {options}
+
+    Attributes
+    ----------
+    components_ : ndarray (k, d)
+        Orthonormal rows; zero in unused features.
+    explained_variance_, explained_variance_ratio_, singular_values_ : ndarray (k,)
+        Largest first.
+    mean_, var_, scale_, feature_mask_ : ndarray (d,)
+        Each feature's moments and divisor, and whether it is used.
+    info_ : Info
+        The solver, the passes and the error bound.
 
     Notes
     -----
-    After `partial_fit`, results are computed when they are first read, and reading them does not
+    The options are fixed once the model is made, and readable as attributes. After
+    `partial_fit`, results are computed when they are first read, and reading them does not
     change later ones.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> X = np.random.default_rng(0).normal(size=(1000, 20))
+    >>> streampca.StreamingPCA(3, scale=True).fit(X).components_.shape
+    (3, 20)
     """
 
     def __init__(self, n_components: Components = "auto", **options: Unpack[ModelKeywords]) -> None:
@@ -80,7 +95,7 @@ class StreamingPCA(Attributes):
         pca.__setstate__({"_fitted": fitted, "_options": options})
         return pca
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """What a pickle or a copy takes: no samples, and no shared state."""
         with self._reading:
             fitted = self._fitted
@@ -88,16 +103,12 @@ class StreamingPCA(Attributes):
                 fitted = replace(fitted, state=fitted.state.finished())
         return {**vars(self), "_fitted": fitted, "_space": None, "_feeding": None, "_reading": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._space = Workspace()
         # Rows are added to a draft, which replaces `_fitted` in one step. So a reader never waits
         # for a batch, and a call that fails or is interrupted leaves no trace.
         self._feeding, self._reading = threading.RLock(), threading.RLock()
-
-    def _replace(self, fitted: Fitted) -> None:
-        with self._feeding, self._reading:
-            self._fitted = fitted
 
     def _snapshot(self) -> tuple[Model, Features]:
         """The results at this moment, whatever other threads add afterwards."""
@@ -108,37 +119,79 @@ class StreamingPCA(Attributes):
         model, features = self._snapshot()
         return self._of(Fitted(features, 0.0, model), self._options)
 
-    def _open(self, data: Any, reading: ReadOptions, name: str = "the array") -> Source | Batches:
+    def _open(self, data: Data, reading: ReadOptions, name: str = "the array") -> Source | Batches:
         expected = self._fitted.features.labels if self._fitted else None
         return open_data(data, Request(reading, expected), name)
 
-    def fit(self, data: Any, **options: Unpack[FitKeywords]) -> Self:
+    @documented(FitKeywords)
+    def fit(self, data: Data, **options: Unpack[FitKeywords]) -> Self:
         """Fit afresh. If that fails, the model is as it was.
 
         Data that can be read again gets an exact answer, in the passes and memory that
         `streampca.plan` gives. An iterable of batches is read once, as by `partial_fit`.
+
+        Parameters
+        ----------
+        data : path, URL, glob, array, data frame, Dask collection, Source, list or iterable
+            n samples of d features, dense or sparse. A list is stacked by samples, and an
+            iterable of batches is read once.
+        {options}
+
+        Returns
+        -------
+        StreamingPCA
+            This model.
         """
         reading, run = split_call(options, FitKeywords)
-        self._fit(open_data(data, Request(reading)), reading, run)
-        return self
+        return self._fit(open_data(data, Request(reading)), reading, run)
 
-    def _fit(self, data: Source | Batches, reading: ReadOptions, run: RunOptions) -> None:
+    def _fit(self, data: Source | Batches, reading: ReadOptions, run: RunOptions) -> Self:
         if isinstance(data, Batches):
             fitted = streams.with_rows(None, data, self._options, reading, run, Workspace())
             streams.solved(fitted, self._options)  # too few rows is an error of this call
-            self._replace(fitted)
-            return
-        fitted, error = fit_source(data, self._options, reading, run)
-        if error:
-            error.model = self._of(fitted, self._options)
-            raise error
-        self._replace(fitted)
+        else:
+            fitted, error = fit_source(data, self._options, reading, run)
+            if error:
+                error.model = self._of(fitted, self._options)
+                raise error
+        with self._feeding, self._reading:
+            self._fitted = fitted
+        return self
 
-    def partial_fit(self, data: Any, **options: Unpack[FitKeywords]) -> Self:
+    @documented(FitKeywords)
+    def partial_fit(self, data: Data, **options: Unpack[FitKeywords]) -> Self:
         """Add rows: a batch of any size, or any other data. The caller may reuse its buffer.
 
         Products are float64. A batch, or an iterable of them, is taken whole or not at all, even
         if the call is interrupted. Calls from several threads take turns.
+
+        Parameters
+        ----------
+        data : anything that `streampca.fit` takes
+            n samples of the d fitted features, which are matched by label where both have
+            labels.
+        {options}
+
+        Returns
+        -------
+        StreamingPCA
+            This model.
+
+        Notes
+        -----
+        Up to 4096 features, if memory allows, the model holds a d × d matrix and is exact
+        whatever the batches. Wider streams keep `sketch_size` directions, within
+        `info_.variance_error_bound`.
+
+        Examples
+        --------
+        >>> import numpy as np, streampca
+        >>> X = np.random.default_rng(0).normal(size=(1000, 20))
+        >>> pca = streampca.StreamingPCA(3)
+        >>> for batch in np.split(X, 10):
+        ...     _ = pca.partial_fit(batch)
+        >>> np.allclose(pca.components_, streampca.fit(X, 3).components_)
+        True
         """
         if self._feeding._is_owned():  # type: ignore[attr-defined]
             raise OptionError(
@@ -148,9 +201,8 @@ class StreamingPCA(Attributes):
         with self._feeding:
             reading, run = split_call(options, FitKeywords)
             opened = self._open(data, reading, "the batch")
-            draft = streams.with_rows(
-                self._fitted, opened, self._options, reading, run, self._space
-            )
+            fitted, space = self._fitted, self._space
+            draft = streams.with_rows(fitted, opened, self._options, reading, run, space)
             with self._reading:
                 self._fitted = draft
         return self
@@ -166,19 +218,43 @@ class StreamingPCA(Attributes):
         steps_for = partial(self._steps_for, model, features)
         return RowFunction(scores, scores.width, steps_for, "scores", scores.basis.size)
 
+    @documented(PassKeywords)
     def transform(
         self,
-        data: Any,
+        data: Data,
         *,
         out: PathLike | None = None,
         overwrite: bool = False,
         labeled: bool = False,
         **options: Unpack[PassKeywords],
-    ) -> Any:
-        """The (n, k) scores, in one pass.
+    ) -> Data:
+        """Project samples onto the components, in one pass.
 
-        Returns a NumPy array; a lazy Dask array for a Dask input; an xarray DataArray if `labeled`;
-        or, with `out` (.zarr, .h5 or .npy), the path that they were streamed to.
+        Parameters
+        ----------
+        data : anything that `streampca.fit` takes
+            n samples of the d fitted features, which are matched by label where both have
+            labels.
+        out : path, optional
+            A .zarr, .h5 or .npy file to stream the result to, so that it need not fit in
+            memory.
+        overwrite : bool, default False
+            Replace an existing `out`. An input is never replaced.
+        labeled : bool, default False
+            Return an xarray DataArray with the input's sample axes and coordinates.
+        {options}
+
+        Returns
+        -------
+        ndarray, Dask array or Path
+            The (n, k) scores. A Dask input gives a lazy Dask array, and `out` gives its path.
+
+        Examples
+        --------
+        >>> import numpy as np, streampca
+        >>> X = np.random.default_rng(0).normal(size=(1000, 20))
+        >>> streampca.fit(X, 3).transform(X[:5]).shape
+        (5, 3)
         """
         rows = self._projection(*self._snapshot())
         if not labeled:
@@ -188,16 +264,36 @@ class StreamingPCA(Attributes):
         opened = self._open(data, reading)
         return labelled.scores(map_rows(rows, opened, run, None), opened)
 
+    @documented(FitKeywords)
     def fit_transform(
         self,
-        data: Any,
+        data: Data,
         *,
         out: PathLike | None = None,
         overwrite: bool = False,
         labeled: bool = False,
         **options: Unpack[FitKeywords],
-    ) -> Any:
-        """`fit`, then `transform` in one more pass."""
+    ) -> Data:
+        """`fit`, then `transform` in one more pass.
+
+        Parameters
+        ----------
+        data : anything that `streampca.fit` takes, except an iterator
+            n samples of d features.
+        out : path, optional
+            A .zarr, .h5 or .npy file to stream the result to, so that it need not fit in
+            memory.
+        overwrite : bool, default False
+            Replace an existing `out`. An input is never replaced.
+        labeled : bool, default False
+            Return an xarray DataArray with the input's sample axes and coordinates.
+        {options}
+
+        Returns
+        -------
+        ndarray, Dask array or Path
+            The (n, k) scores. A Dask input gives a lazy Dask array, and `out` gives its path.
+        """
         reading, run = split_call(options, FitKeywords)
         opened = open_data(data, Request(reading))
         if isinstance(opened, Batches):
@@ -213,17 +309,43 @@ class StreamingPCA(Attributes):
         scores = map_rows(self._projection(*self._snapshot()), opened, run, output)
         return labelled.scores(scores, opened) if labeled else scores
 
+    @documented(PassKeywords)
     def inverse_transform(
         self,
-        scores: Any,
+        scores: Data,
         *,
         out: PathLike | None = None,
         overwrite: bool = False,
         **options: Unpack[PassKeywords],
-    ) -> Any:
+    ) -> Data:
         """The (n, d) data that scores stand for.
 
         Undoes all but `preprocess` and `clip`. Unused features are NaN.
+
+        Parameters
+        ----------
+        scores : array, path or anything else that `transform` returns
+            n rows of k scores.
+        out : path, optional
+            A .zarr, .h5 or .npy file to stream the result to, so that it need not fit in
+            memory.
+        overwrite : bool, default False
+            Replace an existing `out`. An input is never replaced.
+        {options}
+
+        Returns
+        -------
+        ndarray, Dask array or Path
+            The (n, d) reconstruction, from one pass. A Dask input gives a lazy Dask array, and
+            `out` gives its path.
+
+        Examples
+        --------
+        >>> import numpy as np, streampca
+        >>> X = np.random.default_rng(0).normal(size=(1000, 20))
+        >>> pca = streampca.fit(X, None)
+        >>> np.allclose(pca.inverse_transform(pca.transform(X)), X)
+        True
         """
         model = self._model
         function, count = reconstruction_of(model), len(model.components)
@@ -231,58 +353,111 @@ class StreamingPCA(Attributes):
         def steps_for(source: Source) -> Steps:
             return Steps(columns=labelled.component_columns(source, count))
 
-        size = function.basis.size
-        rows = RowFunction(
-            function, function.width, steps_for, "data", size, input_name="the scores"
-        )
+        width, size = function.width, function.basis.size
+        rows = RowFunction(function, width, steps_for, "data", size, input_name="the scores")
         return apply(rows, scores, labelled.component_labels(count), out, overwrite, options)
 
+    @documented(PassKeywords)
     def reconstruction_error(
         self,
-        data: Any,
+        data: Data,
         *,
         out: PathLike | None = None,
         overwrite: bool = False,
         **options: Unpack[PassKeywords],
-    ) -> Any:
-        """(n,) each sample's squared distance from the subspace, in the scaled space."""
+    ) -> Data:
+        """Each sample's squared distance from the subspace, in the scaled space and one pass.
+
+        Parameters
+        ----------
+        data : anything that `streampca.fit` takes
+            n samples of the d fitted features, which are matched by label where both have
+            labels.
+        out : path, optional
+            A .zarr, .h5 or .npy file to stream the result to, so that it need not fit in
+            memory.
+        overwrite : bool, default False
+            Replace an existing `out`. An input is never replaced.
+        {options}
+
+        Returns
+        -------
+        ndarray, Dask array or Path
+            The (n,) squared distances. A Dask input gives a lazy Dask array, and `out` gives
+            its path.
+        """
         model, features = self._snapshot()
         function = SquaredDistances(model, self._options.missing)
         steps_for = partial(self._steps_for, model, features)
         rows = RowFunction(function, 1, steps_for, "error", 2 * function.basis.size, flat=True)
         return apply(rows, data, self._seen.features.labels, out, overwrite, options)
 
-    def get_covariance(self) -> Array:
-        """(d, d) the probabilistic PCA model's covariance, in the scaled space."""
+    def get_covariance(self) -> np.ndarray:
+        """The covariance of the probabilistic PCA model.
+
+        Returns
+        -------
+        ndarray (d, d)
+            In the scaled space, whatever `whiten` is.
+        """
         return self._model.covariance()
 
-    def affine(self) -> tuple[Array, Array]:
-        """W (d, k) and b (k,) with scores = preprocessed X @ W + b."""
+    def affine(self) -> tuple[np.ndarray, np.ndarray]:
+        """The model as an affine map. A model with `clip` has none.
+
+        Returns
+        -------
+        W : ndarray (d, k)
+        b : ndarray (k,)
+            The scores are preprocessed X @ W + b.
+        """
         return self._model.affine()
 
-    def components_labeled(self) -> Any:
-        """The components as an xarray DataArray with the input's feature axes and coordinates."""
+    def components_labeled(self) -> Data:
+        """The components with the input's feature axes and coordinates.
+
+        Returns
+        -------
+        xarray.DataArray
+            Of shape (k, *feature_shape_); NaN in unused features.
+        """
         return labelled.components(self._model, self._seen.features)
 
-    def to_anndata(self, adata: Any, scores: Any = None) -> Any:
-        """Fill obsm["X_pca"], varm["PCs"] and uns["pca"]. `scores` default to `adata`'s.
+    def to_anndata(self, adata: Data, scores: Data = None) -> Data:
+        """Fill an AnnData's obsm["X_pca"], varm["PCs"] and uns["pca"].
 
-        For a path, the result is a new AnnData with the file's `obs` and `var` and no `X`.
+        Parameters
+        ----------
+        adata : AnnData or path
+            Its cells and genes are matched by name.
+        scores : array or path, optional
+            The (n, k) scores. By default they are computed from `adata`, in one pass.
+
+        Returns
+        -------
+        AnnData or None
+            For a path, a new AnnData with the file's `obs` and `var` and no `X`.
         """
         is_path = isinstance(adata, str | os.PathLike)
         model, features = self._snapshot()
         if scores is None:
-            scores = apply(
-                self._projection(model, features), adata, features.labels, None, False, {}
-            )
+            rows = self._projection(model, features)
+            scores = apply(rows, adata, features.labels, None, False, {})
         filled = labelled.anndata_without_values(adata) if is_path else adata
         labelled.fill_anndata(filled, scores, model, features, self._options)
         return filled if is_path else None
 
     def save(self, path: PathLike, *, state: bool = True, overwrite: bool = False) -> None:
-        """Write an HDF5 model file, atomically. Only another model file is replaced unasked.
+        """Write an HDF5 model file, atomically. `streampca.load` reads it.
 
-        `state=False` leaves out what `partial_fit` and `merge` need, which is most of the size.
+        Parameters
+        ----------
+        path : path
+            A local file.
+        state : bool, default True
+            Keep what `partial_fit` and `merge` need, which is most of the size.
+        overwrite : bool, default False
+            Replace any file. Only another model file is replaced unasked.
         """
         with self._reading:
             fitted = self._seen
@@ -302,14 +477,43 @@ class StreamingPCA(Attributes):
 
 
 def load(path: PathLike) -> StreamingPCA:
-    """Read a model file. No code in it is run."""
+    """Read a model file. No code in it is run.
+
+    Parameters
+    ----------
+    path : path
+        A file that `StreamingPCA.save` wrote, in this or an earlier release.
+
+    Returns
+    -------
+    StreamingPCA
+        It can take more rows if it was saved with its state.
+    """
     return StreamingPCA._of(*files.load(path))
 
 
 def merge(models: Iterable[StreamingPCA], weights: Sequence[float] | None = None) -> StreamingPCA:
-    """The model of all the models' rows. The inputs are unchanged.
+    """The model of all the models' rows, without a pass. The inputs are unchanged.
 
-    `weights` multiplies each model's sample weights, so a value below 1 forgets.
+    Parameters
+    ----------
+    models : iterable of StreamingPCA
+        With the same options and features, and with their state.
+    weights : sequence of float, optional
+        Multiplies each model's sample weights, so a value below 1 forgets.
+
+    Returns
+    -------
+    StreamingPCA
+        Exact for models of the covariance solver, and otherwise within
+        `info_.variance_error_bound`.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> X = np.random.default_rng(0).normal(size=(1000, 20))
+    >>> streampca.merge([streampca.fit(half, 3) for half in np.split(X, 2)]).n_samples_seen_
+    1000
     """
     models = list(models) if isinstance(models, Iterable) else []
     if not models or not all(isinstance(model, StreamingPCA) for model in models):

@@ -5,13 +5,23 @@ passes around, the command line's flags and the docstrings are all made from the
 """
 
 import difflib
+import inspect
 import math
 import os
-import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, make_dataclass
+from dataclasses import field, fields, make_dataclass
 from numbers import Integral, Real
-from typing import Annotated, Any, Literal, TypeAlias, TypedDict, TypeVar, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    get_args,
+    get_origin,
+)
 
 import numpy as np
 
@@ -39,15 +49,20 @@ _OTHER_NAMES = {
 }
 
 
-@dataclass(frozen=True)
-class Option:
+class Check(NamedTuple):
     """A value that is not the default goes through `convert`, and must then be `valid`."""
+
+    wanted: str = ""
+    valid: Callable[[Data], object] = lambda value: True
+    convert: Callable[[Data], object] = lambda value: value
+
+
+class Option(NamedTuple):
+    """`help` serves the command line too, so Python's spellings belong in `check.wanted`."""
 
     default: object
     help: str
-    wanted: str = ""
-    valid: Callable[[Any], object] = lambda value: True
-    convert: Callable[[Any], object] = lambda value: value
+    check: Check = Check()
     secret: bool = False
 
 
@@ -74,7 +89,7 @@ def _step(step: Step) -> Step:
         _require(_is_between(total, 0), "normalize_total", total, "a positive number")
         return {"normalize_total": float(total)}
     known = callable(step) or (isinstance(step, str) and step in ("log1p", "l2"))
-    _require(known, "preprocess", step, '"log1p", "l2", {"normalize_total": 1e4} or a callable')
+    _require(known, "preprocess", step, _STEPS.wanted)
     return step
 
 
@@ -88,159 +103,122 @@ def _marks(given: object) -> tuple[object, ...]:
     return tuple(np.asarray(mark).tolist() for mark in marks)
 
 
+_COMPONENTS = Check(
+    'a count of at least 1, a share of the variance between 0 and 1, None or "auto"', _is_components
+)
+_COUNT = Check("a count", _is_count)
+_SEED = Check("an integer", lambda v: _is_count(v, 0))
+_POSITIVE = Check("a positive number", lambda v: _is_between(v, 0))
+_NOT_NEGATIVE = Check("0 or more", lambda v: _is_between(v, -1) and v >= 0)
+_TOLERANCE = Check("0 < tol < 1", lambda v: _is_between(v, 0, 1))
+_STEPS = Check('"log1p", "l2", {"normalize_total": 1e4} or a callable', convert=_steps)
+_FEATURES = Check("a mask, slice, indices, names, or the name of a boolean column of `var`")
+_SAMPLES = Check("a mask, slice, indices, or the name of a boolean column of `obs`")
+_FACTOR = Check("an array of shape (d,), one that broadcasts over the feature axes, or a DataArray")
+_NAME = Check("an array's name", lambda v: isinstance(v, str))
+_MARKS = Check("numbers, or () for none", lambda v: all(isinstance(m, Real) for m in v), _marks)
+_DICT = Check("a dict", lambda v: isinstance(v, Mapping))
+_SIZE = Check('bytes, or text such as "512MB"', convert=parse_size)
+_JOBS = Check(
+    "a count, or -1 for all cores",
+    lambda jobs: jobs is None or _is_count(jobs),
+    lambda jobs: None if isinstance(jobs, Integral) and jobs == -1 else jobs,
+)
+_CLIENT = Check(
+    "a dask.distributed.Client, or False for local threads",
+    lambda client: client is False or hasattr(client, "scheduler_info"),
+)
+_BAR = Check("True, False or a callable (done, total)", lambda v: callable(v) or type(v) is bool)
+_DEVICE = Check('"cpu": streampca has no GPU kernels', "cpu".__eq__, str)
+
+
 class _Components(TypedDict, total=False):
     n_components: Annotated[
-        Components,
-        Option(
-            "auto",
-            'A count, a share of the variance in (0, 1), None for all, or "auto" for at most 50.',
-            'a count of at least 1, a share of the variance between 0 and 1, None or "auto"',
-            _is_components,
-        ),
+        Components, Option("auto", "k, the number to keep; auto is min(n, d, 50).", _COMPONENTS)
     ]
 
 
 class _Variances(TypedDict, total=False):
-    ddof: Annotated[
-        float,
-        Option(
-            1,
-            "Variances divide by n less this.",
-            "0 or more",
-            lambda v: _is_between(v, -1) and v >= 0,
-        ),
-    ]
+    ddof: Annotated[float, Option(1, "Variances divide by n less this.", _NOT_NEGATIVE)]
     preprocess: Annotated[
         Step | Sequence[Step] | None,
-        Option(
-            (),
-            'Steps on each row, in order: "log1p", "l2", {"normalize_total": 1e4} or a callable.',
-            convert=_steps,
-        ),
+        Option((), "One or more steps on each row, in order, before features are chosen.", _STEPS),
     ]
 
 
 class ModelKeywords(_Variances, total=False):
-    solver: Annotated[str, Option("auto", '"covariance", "incremental", "krylov" or "gram".')]
+    solver: Annotated[
+        str,
+        Option("auto", "covariance, gram, krylov or incremental; auto goes by the data's size."),
+    ]
     center: Annotated[bool, Option(True, "Subtract each feature's mean.")]
-    scale: Annotated[bool, Option(False, "Give each feature unit variance.")]
+    scale: Annotated[bool, Option(False, "Divide each feature by its standard deviation.")]
     whiten: Annotated[bool, Option(False, "Give the scores unit variance.")]
     clip: Annotated[
-        float | None,
-        Option(
-            None,
-            "With scale, a limit on standardised values.",
-            "a positive number",
-            lambda v: _is_between(v, 0),
-        ),
+        float | None, Option(None, "Limit scaled values to ± this, in one more pass.", _POSITIVE)
     ]
-    features: Annotated[
-        Data, Option(None, "Those to use: a mask, slice, indices, names or a boolean column.")
-    ]
-    feature_factor: Annotated[Data, Option(None, "Multiplies each centred, scaled feature.")]
+    features: Annotated[Data, Option(None, "The features to use; all by default.", _FEATURES)]
+    feature_factor: Annotated[Data, Option(None, "Multiplies each feature after scaling.", _FACTOR)]
     missing: Annotated[
         Literal["error", "mean", "drop_samples", "drop_features"],
-        Option("error", "What to do with scattered gaps."),
+        Option("error", "What to do with scattered gaps. Empty samples and features are left out."),
     ]
     sketch_size: Annotated[
-        int | None, Option(None, "Directions that the incremental SVD keeps.", "a count", _is_count)
+        int | None, Option(None, "Directions kept by incremental; max(3k, k+50) if unset.", _COUNT)
     ]
-    tol: Annotated[
-        float | None,
-        Option(None, "When krylov stops.", "0 < tol < 1", lambda v: _is_between(v, 0, 1)),
-    ]
-    max_passes: Annotated[int, Option(50, "The most that krylov makes.", "a count", _is_count)]
-    random_state: Annotated[
-        int, Option(0, "The seed of krylov.", "an integer", lambda v: _is_count(v, 0))
-    ]
+    tol: Annotated[float | None, Option(None, "The relative error that krylov seeks.", _TOLERANCE)]
+    max_passes: Annotated[int, Option(50, "The most passes that krylov may make.", _COUNT)]
+    random_state: Annotated[int, Option(0, "The seed of krylov's starting directions.", _SEED)]
 
 
 class ReadKeywords(TypedDict, total=False):
-    dataset: Annotated[
-        str | None,
-        Option(None, "The array inside a file.", "an array's name", lambda v: isinstance(v, str)),
-    ]
+    dataset: Annotated[str | None, Option(None, "The array to read in a file of several.", _NAME)]
     sample_axes: Annotated[
         int | str | Sequence[int | str] | None,
-        Option(None, "The axes that index samples, by number or name."),
+        Option(None, "The axes that index samples, by number or name. The rest are features."),
     ]
-    samples: Annotated[
-        Data, Option(None, "Those to use: a mask, slice, indices or a boolean column.")
-    ]
+    samples: Annotated[Data, Option(None, "The samples to use; all by default.", _SAMPLES)]
     unwritten: Annotated[
-        Literal["error", "fill", "skip"], Option("error", "What samples without any chunk are.")
+        Literal["error", "fill", "skip"],
+        Option("error", "Refuse samples that have no stored chunk, read the fill value, or skip."),
     ]
     missing_values: Annotated[
         float | Sequence[float] | None,
-        Option(
-            None,
-            "Stored values that mean missing, in place of those that the file declares.",
-            "numbers, or () for none",
-            lambda marks: all(isinstance(mark, Real) for mark in marks),
-            _marks,
-        ),
+        Option(None, "Stored values that mean missing, in place of those a file declares.", _MARKS),
     ]
     join: Annotated[
         Literal["exact", "override"],
-        Option("exact", "Whether parts may differ in variable, units or level, or repeat a time."),
+        Option("exact", "override lets parts differ in variable, units or level, or repeat times."),
     ]
     storage_options: Annotated[
         Mapping[str, object] | None,
-        Option(
-            None, "For a remote store.", "a dict", lambda v: isinstance(v, Mapping), secret=True
-        ),
+        Option(None, "fsspec's settings for a remote store; never saved.", _DICT, secret=True),
     ]
 
 
 class _Resources(TypedDict, total=False):
     memory: Annotated[
         int | str | None,
-        Option(None, 'A ceiling for each process, such as "512MB".', convert=parse_size),
+        Option(None, "A ceiling for each process; a quarter of the machine's by default.", _SIZE),
     ]
-    n_jobs: Annotated[
-        int | None,
-        Option(
-            None,
-            "Local threads; all the cores by default.",
-            "a count, or -1 for all cores",
-            lambda jobs: jobs is None or _is_count(jobs),
-            lambda jobs: None if isinstance(jobs, Integral) and jobs == -1 else jobs,
-        ),
-    ]
-    client: Annotated[
-        object,
-        Option(
-            None,
-            "A Dask client; the active one by default, and False for local threads.",
-            "a dask.distributed.Client, or False for local threads",
-            lambda client: client is False or hasattr(client, "scheduler_info"),
-        ),
-    ]
+    n_jobs: Annotated[int | None, Option(None, "Local threads; one a core by default.", _JOBS)]
+    client: Annotated[object, Option(None, "Where to run; the active client by default.", _CLIENT)]
     progress: Annotated[
         bool | Callable[[int, int | None], object] | None,
-        Option(
-            None,
-            "Show a bar, as on a terminal by default, or call a function with (done, total).",
-            "True, False or a callable (done, total)",
-            lambda progress: callable(progress) or isinstance(progress, bool),
-        ),
+        Option(None, "Show the rows done; by default only on a terminal or in a notebook.", _BAR),
     ]
-    device: Annotated[
-        str,
-        Option(
-            "cpu", "Where to compute.", '"cpu": streampca has no GPU kernels', "cpu".__eq__, str
-        ),
-    ]
+    device: Annotated[str, Option("cpu", "Where to compute.", _DEVICE)]
 
 
 class _Weights(TypedDict, total=False):
-    sample_weight: Annotated[Data, Option(None, "A weight for each sample.")]
+    sample_weight: Annotated[Data, Option(None, "A weight for each sample; 3 counts it thrice.")]
 
 
 class _Fitting(_Weights, total=False):
     checkpoint: Annotated[PathLike | None, Option(None, "A file from which the same call resumes.")]
     precision: Annotated[
-        Literal["auto", "float64"], Option("auto", "Whether audited float32 products may be used.")
+        Literal["auto", "float64"],
+        Option("auto", "auto lets large dense fits use float32 products, whose error is checked."),
     ]
 
 
@@ -269,12 +247,12 @@ CHOICES: dict[str, tuple[object, ...]] = {
 
 
 def _checked(name: str, value: object) -> object:
-    option = OPTIONS[name]
-    value = option.convert(value.item() if isinstance(value, np.generic) else value)
+    _, _, check, secret = OPTIONS[name]
+    value = check.convert(value.item() if isinstance(value, np.generic) else value)
     if choices := CHOICES.get(name):
         listed = any(type(value) is type(choice) and value == choice for choice in choices)
         _require(listed, name, value, f"one of {choices}")
-    _require(option.valid(value), name, "***" if option.secret else value, option.wanted)
+    _require(check.valid(value), name, "***" if secret else value, check.wanted)
     return value
 
 
@@ -303,8 +281,8 @@ class ModelOptions(_record(_Components, ModelKeywords)):  # type: ignore[misc]
     def __post_init__(self) -> None:
         super().__post_init__()
         k, sketch = self.n_components, self.sketch_size
-        scaled = self.clip is None or self.scale
-        _require(scaled, "clip", self.clip, "scale=True too: it limits standardised values")
+        if self.clip is not None:
+            _require(self.scale, "clip", self.clip, "scale=True too: it limits standardised values")
         if sketch and isinstance(k, int):
             _require(sketch >= k, "sketch_size", sketch, f"a count of {k} or more")
 
@@ -360,26 +338,23 @@ def split_call(
     if not keywords:
         return DEFAULT_READING, DEFAULT_RUN
     check_keywords(keywords, allowed, *more)
-    reading = pick(keywords, ReadOptions)
-    return ReadOptions(**reading) if reading else DEFAULT_READING, RunOptions(
-        **pick(keywords, RunOptions)
-    )
+    reading, run = pick(keywords, ReadOptions), pick(keywords, RunOptions)
+    return ReadOptions(**reading) if reading else DEFAULT_READING, RunOptions(**run)
+
+
+def _entry(name: str) -> str:
+    default, text, check, _ = OPTIONS[name]
+    choices = "{" + ", ".join(map(repr, CHOICES[name])) + "}, " if name in CHOICES else ""
+    wanted = f"\n    Give {check.wanted}." if check.wanted else ""
+    return f"{name} : {choices}default {default!r}\n    {text}{wanted}"
 
 
 def documented(keywords: type, *more: str) -> Callable[[Documented], Documented]:
     """Put some options' entries in place of the line `{options}` in a numpydoc docstring."""
-    lines = []
-    for name in (*more, *keywords.__annotations__):
-        choices = "{" + ", ".join(map(repr, CHOICES[name])) + "}, " if name in CHOICES else ""
-        lines += [
-            f"{name} : {choices}default {OPTIONS[name].default!r}",
-            f"    {OPTIONS[name].help}",
-        ]
 
     def fill(public: Documented) -> Documented:
-        before, marker, after = (public.__doc__ or "").partition("{options}")
-        entries = textwrap.indent("\n".join(lines), before.rpartition("\n")[2]).lstrip()
-        public.__doc__ = before + entries * bool(marker) + after
+        entries = "\n".join(map(_entry, (*more, *keywords.__annotations__)))
+        public.__doc__ = inspect.cleandoc(public.__doc__ or "").replace("{options}", entries)
         return public
 
     return fill

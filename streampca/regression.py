@@ -1,7 +1,7 @@
 """Least squares, from one pass of the covariance accumulator over [X, y]."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 
@@ -13,10 +13,12 @@ from .model.results import rounding_variance
 from .options import (
     AllKeywords,
     Components,
+    Data,
     FitKeywords,
     ModelOptions,
     PassKeywords,
     PathLike,
+    documented,
     pick,
     split_call,
 )
@@ -40,18 +42,23 @@ _MODEL_OPTIONS = ("center", "scale", "features", "preprocess", "missing")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Regression:
-    """A linear model.
+    """A linear model, as `streampca.regress` returns it.
 
     Attributes
     ----------
-    coef_ : (d,), or (targets, d) for a 2-D y; zero in unused features
-    intercept_, r2_ : a float, or (targets,) for a 2-D y
-    rank_ : how many directions of X the fit uses
+    coef_ : ndarray (d,), or (targets, d) for a 2-D y
+        Zero in unused features.
+    intercept_, r2_ : float, or ndarray (targets,) for a 2-D y
+        The intercept, and R² on the fitted data.
+    rank_ : int
+        How many directions of X the fit uses.
+    n_samples_seen_ : int
+        The rows used.
     """
 
     coef_: Array
-    intercept_: Any
-    r2_: Any
+    intercept_: float | Array
+    r2_: float | Array
     rank_: int
     n_samples_seen_: int
     _features: Features
@@ -63,26 +70,40 @@ class Regression:
         r2 = f"{'mean ' * (np.size(self.r2_) > 1)}R² {np.mean(self.r2_):.6g}"
         return f"<streampca.Regression: {self.n_samples_seen_:,} samples, rank {self.rank_}, {r2}>"
 
+    @documented(PassKeywords)
     def predict(
         self,
-        data: Any,
+        data: Data,
         *,
         out: PathLike | None = None,
         overwrite: bool = False,
         **options: Unpack[PassKeywords],
-    ) -> Any:
-        """(n,) or (n, targets) predictions, from and to what `StreamingPCA.transform` takes."""
+    ) -> Data:
+        """Predict y, in one pass.
+
+        Parameters
+        ----------
+        data : anything that `streampca.fit` takes
+            n samples of the d fitted features, which are matched by label where both have
+            labels.
+        out : path, optional
+            A .zarr, .h5 or .npy file to stream the result to, so that it need not fit in
+            memory.
+        overwrite : bool, default False
+            Replace an existing `out`. An input is never replaced.
+        {options}
+
+        Returns
+        -------
+        ndarray, Dask array or Path
+            The (n,) or (n, targets) predictions. A Dask input gives a lazy Dask array, and
+            `out` gives its path.
+        """
         features, scaling = self._features, self._scaling
         mask, used = features.widen(scaling.used, False), scaling.used
         basis = np.atleast_2d(self.coef_)[:, mask].T
-        function = Projection(
-            scaling.shift[used],
-            scaling.remainder[used],
-            scaling.var[used],
-            basis,
-            self._options.missing,
-            self._level,
-        )
+        moments = scaling.shift[used], scaling.remainder[used], scaling.var[used]
+        function = Projection(*moments, basis, self._options.missing, self._level)
 
         def steps_for(source: Source) -> Steps:
             needed = None if mask.all() else np.flatnonzero(mask)
@@ -99,9 +120,8 @@ def _restricted(data: Accumulator, columns: slice) -> Accumulator:
     shift, remainder = whole.moments.shift[columns], whole.moments.remainder[columns]
     moments = replace(whole.moments, shift=shift, remainder=remainder)
     summary = Covariance(moments, whole.squares[columns], whole.scatter[columns, columns])
-    return replace(
-        data, summary=summary, present=data.present[columns], ragged=data.ragged[columns]
-    )
+    present, ragged = data.present[columns], data.ragged[columns]
+    return replace(data, summary=summary, present=present, ragged=ragged)
 
 
 def _shortest(coef: Array, null: Array, multiplier: Array, noise: float) -> Array:
@@ -153,15 +173,38 @@ def _solve(
     return coef, (along * steps).sum(axis=0), len(values)
 
 
+@documented(FitKeywords, *_MODEL_OPTIONS)
 def regress(
-    X: Any, y: Any, n_components: Components = None, **options: Unpack[AllKeywords]
+    X: Data, y: Data, n_components: Components = None, **options: Unpack[AllKeywords]
 ) -> Regression:
     """Least squares of y on X with an intercept, in one pass and (d + targets)² memory.
 
-    With `n_components`, y is regressed on X's leading components. Collinear features get the
-    minimum-norm coefficients. Reading options apply to X; open y with `streampca.open` to give it
-    its own. Of the model's options it takes `center`, `scale`, `features`, `preprocess` and
-    `missing`.
+    Parameters
+    ----------
+    X : anything that `streampca.fit` takes, except an iterator
+        n samples of d features. The options of reading apply to X.
+    y : array, path or Source
+        (n,) or (n, targets). Open it with `streampca.open` to give it options of its own.
+    n_components : int, float or None, default None
+        Regress on X's leading components: a count, or a share of the variance.
+    {options}
+
+    Returns
+    -------
+    Regression
+        Collinear features get the minimum-norm coefficients.
+
+    Notes
+    -----
+    `missing="mean"` is refused.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> X = np.random.default_rng(0).normal(size=(1000, 20))
+    >>> model = streampca.regress(X, 2 * X[:, 0] + 1)
+    >>> np.allclose([model.coef_[0], model.intercept_], [2, 1])
+    True
     """
     reading, run = split_call(options, FitKeywords, *_MODEL_OPTIONS)
     model = ModelOptions(n_components, ddof=0, **pick(options, ModelOptions))
@@ -182,11 +225,9 @@ def regress(
     coef, explained, rank = _solve(inputs, of_x, cross, model, source.rounding)
     unexplained = np.maximum(of_y.energy - explained, 0)
     # A constant target scores 1 if it is met and 0 if not, as in scikit-learn.
-    r2: Any = 1 - np.divide(
-        unexplained, of_y.squares, out=np.sign(unexplained), where=of_y.squares > 0
-    )
+    r2 = 1 - np.divide(unexplained, of_y.squares, out=np.sign(unexplained), where=of_y.squares > 0)
     level = of_y.shift + of_y.remainder
-    intercept: Any = level - (of_x.shift + of_x.remainder) @ coef
+    intercept = level - (of_x.shift + of_x.remainder) @ coef
     coef = read_only(features.widen(coef.T, 0))
     if not targets.feature_shape:
         coef, intercept, r2 = coef[0], float(intercept[0]), float(r2[0])

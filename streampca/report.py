@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Callable
 from html import escape
 from pathlib import Path
-from typing import Any
 
 from . import plot
 from .estimator import StreamingPCA
-from .options import PathLike
+from .options import Data, PathLike
 from .outputs import display
+from .plot.scatter import open_scores
+from .plot.style import Figure
 from .storage.atomic import check_target, local_path, replacing
 
 SHOWN_LOADINGS = 6
@@ -47,14 +48,13 @@ def _text(value: object) -> str:
     return escape(display.printable(value))
 
 
-def _picture(description: str, draw: Callable[[Any], object]) -> str:
+def _picture(description: str, draw: Callable[[Figure], object]) -> str:
     """As SVG with real text, which the browser can set in any script."""
-    import matplotlib
-    from matplotlib.figure import Figure
+    from matplotlib import rc_context  # `plot` has said how to install it
 
     figure, svg = Figure(figsize=(5.6, 3.8), layout="constrained"), io.BytesIO()
     settings = {"svg.fonttype": "none", "svg.hashsalt": "streampca"}
-    with matplotlib.rc_context(settings), warnings.catch_warnings():
+    with rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         draw(figure)
         figure.savefig(svg, format="svg", dpi=150, metadata={"Date": None})
@@ -64,12 +64,11 @@ def _picture(description: str, draw: Callable[[Any], object]) -> str:
 
 def _facts(pca: StreamingPCA) -> str:
     info = pca.info_
-    options = (f"{name}={display.brief(value)}" for name, value in pca.changed_options().items())
     shape = " × ".join(f"{size:,}" for size in pca.feature_shape_ or (1,))
     facts = {
         "Samples": f"{pca.n_samples_seen_:,}",
         "Features": f"{shape}, of which {pca.feature_mask_.sum():,} used",
-        "Options": ", ".join(options) or "the defaults",
+        "Options": display.changed_options(pca) or "the defaults",
         "Solver": f"{info.solver}, with {info.precision} products",
         "Passes over the data": f"{info.passes:.3g}",
         "Bound on each variance's error": f"{info.variance_error_bound:.3g}",
@@ -95,8 +94,23 @@ def _variances(pca: StreamingPCA) -> str:
     return section
 
 
-def page(pca: StreamingPCA, *, scores: Any = None, title: str = "Principal components") -> str:
-    """The report's HTML. `scores`, as `plot.scores` takes them, adds a picture of the first two."""
+def page(pca: StreamingPCA, *, scores: Data = None, title: str = "Principal components") -> str:
+    """The report on a model: its variances, its loadings and how it was fitted.
+
+    Parameters
+    ----------
+    pca : StreamingPCA
+        A fitted model.
+    scores : anything that `plot.scores` takes, optional
+        Adds a picture of the first two.
+    title : str
+        The page's heading.
+
+    Returns
+    -------
+    str
+        The HTML.
+    """
     shown = range(min(pca.n_components_, SHOWN_LOADINGS))
     sections = {"Variance": _variances(pca)}
     if scores is not None:
@@ -127,13 +141,32 @@ def write(
     pca: StreamingPCA,
     path: PathLike,
     *,
-    scores: Any = None,
+    scores: Data = None,
     title: str = "Principal components",
     overwrite: bool = False,
 ) -> Path:
-    """Write `page` atomically and return its path. Only another report is replaced unasked."""
+    """Write `page` to a file, atomically.
+
+    Parameters
+    ----------
+    pca : StreamingPCA
+        A fitted model.
+    path : path
+        A local file.
+    scores : anything that `plot.scores` takes, optional
+        Adds a picture of the first two.
+    title : str
+        The page's heading.
+    overwrite : bool, default False
+        Replace any file. Only another report is replaced unasked.
+
+    Returns
+    -------
+    Path
+        The file that was written.
+    """
     target = local_path(path, "path")
-    source = None if scores is None else plot.open_scores(scores)
+    source = None if scores is None else open_scores(scores)
     inputs = () if source is None else source.paths()
     check_target(target, overwrite or _is_report(target), inputs)
     html = page(pca, scores=source, title=title)

@@ -11,17 +11,16 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from . import api
-from .errors import DataError, MissingExtraError, OptionError
+from .errors import DataError, OptionError, needing
 from .estimator import StreamingPCA
+from .model.results import Info
+from .options import Data
 from .solvers.planning import CONTINUABLE_WIDTH
 
-try:
+with needing("--upgrade scikit-learn", "streampca.sklearn needs scikit-learn 1.6 or later"):
     from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+    from sklearn.utils import Tags
     from sklearn.utils.validation import check_array, check_is_fitted, validate_data
-except ImportError as error:
-    raise MissingExtraError(
-        "streampca.sklearn needs scikit-learn 1.6 or later; install streampca[sklearn]"
-    ) from error
 
 __all__ = ["IncrementalPCA"]
 
@@ -32,7 +31,7 @@ _BEGINNING: WeakKeyDictionary[object, threading.Lock] = WeakKeyDictionary()
 _STORING_PACKAGES = {"anndata", "dask", "h5py", "streampca", "xarray", "zarr"}
 
 
-def _is_stored(data: Any) -> bool:
+def _is_stored(data: Data) -> bool:
     """Whether data may exceed memory, so that scikit-learn's checks must not convert it."""
     if isinstance(data, list | tuple):
         return bool(data) and _is_stored(data[0])
@@ -42,6 +41,13 @@ def _is_stored(data: Any) -> bool:
 
 def _fitted(name: str) -> Any:
     return property(lambda self: getattr(self._model, name), doc=f"See `StreamingPCA.{name}`.")
+
+
+def _spectrum(pca: StreamingPCA) -> tuple[Array, float, int, bool]:
+    """Variances along the components and across them, how many lie across, and if any is zero."""
+    noise, across = pca.noise_variance_, int(pca.feature_mask_.sum()) - pca.n_components_
+    along = np.maximum(pca.explained_variance_, noise)
+    return along, noise, across, not (noise if across else along[-1]) > 0
 
 
 class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -62,6 +68,13 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     batch_size : int or None
         The rows of `fit`'s first batch, 5 for each feature by default. It only limits
         `n_components=None`; the blocks that are read have the size that is fastest.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from streampca.sklearn import IncrementalPCA
+    >>> IncrementalPCA(2).fit_transform(np.random.default_rng(0).random((50, 4))).shape
+    (50, 2)
     """
 
     def __init__(
@@ -77,7 +90,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.copy = copy
         self.batch_size = batch_size
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
@@ -102,7 +115,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     mean_: Array = _fitted("mean_")
     n_samples_seen_: int = _fitted("n_samples_seen_")
     n_components_: int = _fitted("n_components")  # the option, which needs no solve
-    info_: Any = _fitted("info_")
+    info_: Info = _fitted("info_")
     _n_features_out: int = n_components_
 
     @property
@@ -111,7 +124,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         now = self._model._frozen()
         return now.var_ * (1 - 1 / now.n_samples_seen_)
 
-    def _is_plain_batch(self, X: Any) -> bool:
+    def _is_plain_batch(self, X: Data) -> bool:
         """Whether `validate_data`, which costs more than a small batch does, has nothing to do."""
         return (
             type(X) is np.ndarray
@@ -122,7 +135,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             and bool(np.isfinite(X).all())
         )
 
-    def _checked(self, X: Any, reset: bool, least_rows: int = 1) -> Any:
+    def _checked(self, X: Data, reset: bool, least_rows: int = 1) -> Data:
         if not reset and self._is_plain_batch(X):
             return X
         if not _is_stored(X):
@@ -150,28 +163,51 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         count = self.n_components or min(first_rows or width, width)
         return StreamingPCA(count, whiten=self.whiten)
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Fit afresh. `partial_fit` can continue the result."""
+    def fit(self, X: Data, y: object = None) -> Self:
+        """Fit afresh. `partial_fit` can continue the result.
+
+        Parameters
+        ----------
+        X : array, sparse matrix, path or stored array
+            n samples of d features.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        IncrementalPCA
+            This estimator.
+        """
         draft = copy.copy(self)  # so that a fit that fails leaves the model as it was
         X = draft._checked(X, reset=True, least_rows=2)
         rows, width = X.shape
-        pca = draft._new_model(min(filter(None, (rows, self._batch_rows(width)))))
+        batch_rows = self.batch_size if isinstance(self.batch_size, Integral) else 5 * width
+        pca = draft._new_model(min(filter(None, (rows, batch_rows))))
         # Float32 products, and the exact solvers for wide data, could refuse to be continued.
         if width <= CONTINUABLE_WIDTH:
             pca.fit(X, precision="float64", progress=False)
         else:
             pca.fit(iter([X]), progress=False)
-        draft._pca, draft.batch_size_ = pca, self._batch_rows(width)
+        draft._pca, draft.batch_size_ = pca, batch_rows
         self.__dict__ = dict(vars(draft))
         return self
 
-    def _batch_rows(self, width: int) -> int:
-        return self.batch_size if isinstance(self.batch_size, Integral) else 5 * width
-
-    def partial_fit(self, X: Any, y: Any = None, check_input: bool = True) -> Self:
+    def partial_fit(self, X: Data, y: object = None, check_input: bool = True) -> Self:
         """Add a batch of any size. Results are computed when they are next read.
 
-        `check_input` has no effect: the checks are cheap, and always made.
+        Parameters
+        ----------
+        X : array, sparse matrix, path or stored array
+            n samples of d features.
+        y : None
+            Ignored.
+        check_input : bool
+            Has no effect: the checks are cheap, and always made.
+
+        Returns
+        -------
+        IncrementalPCA
+            This estimator.
         """
         if not self.__sklearn_is_fitted__():
             with _BEGINNING.setdefault(self, threading.Lock()):
@@ -188,64 +224,99 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self._pca.partial_fit(self._checked(X, reset=False))
         return self
 
-    def transform(self, X: Any) -> Any:
-        """The (n, k) scores."""
+    def transform(self, X: Data) -> Data:
+        """Project samples onto the components, in one pass.
+
+        Parameters
+        ----------
+        X : array, sparse matrix, path or stored array
+            n samples of d features.
+
+        Returns
+        -------
+        array (n, k)
+            The scores.
+        """
         return self._model.transform(self._checked(X, reset=False), progress=False)
 
-    def inverse_transform(self, X: Any) -> Any:
-        """The (n, d) data that scores stand for."""
+    def inverse_transform(self, X: Data) -> Data:
+        """The data that scores stand for.
+
+        Parameters
+        ----------
+        X : array, path or stored array
+            n rows of k scores.
+
+        Returns
+        -------
+        array (n, d)
+            The reconstruction.
+        """
         scores = X if _is_stored(X) else check_array(X)
         return self._model.inverse_transform(scores, progress=False)
 
     def get_covariance(self) -> Array:
-        """(d, d) the probabilistic PCA model's covariance."""
+        """The probabilistic PCA model's covariance.
+
+        Returns
+        -------
+        ndarray (d, d)
+        """
         return self._model.get_covariance()
 
-    def _snapshot(self) -> Self:
-        now = copy.copy(self)
-        now._pca = self._model._frozen()
-        return now
-
-    def _spectrum(self) -> tuple[Array, float, int]:
-        """The model's variances along the components and across them, and how many lie across."""
-        noise = self.noise_variance_
-        across = int(self._model.feature_mask_.sum()) - self.n_components_
-        return np.maximum(self.explained_variance_, noise), noise, across
-
-    def _is_singular(self) -> bool:
-        along, noise, across = self._spectrum()
-        return not (noise if across else along[-1]) > 0
-
     def get_precision(self) -> Array:
-        """(d, d) the inverse of `get_covariance()`."""
-        return self._snapshot()._precision()
+        """The inverse of `get_covariance()`.
 
-    def _precision(self) -> Array:
-        if self._is_singular():
+        Returns
+        -------
+        ndarray (d, d)
+        """
+        pca = self._model._frozen()
+        along, noise, across, singular = _spectrum(pca)
+        if singular:
             raise DataError("the model's covariance is singular; fit fewer components")
-        along, noise, across = self._spectrum()
         elsewhere = 1 / noise if across else 0.0
-        matrix = (self.components_.T * (1 / along - elsewhere)) @ self.components_
-        matrix.flat[:: len(matrix) + 1] += elsewhere * self._model.feature_mask_
+        matrix = (pca.components_.T * (1 / along - elsewhere)) @ pca.components_
+        matrix.flat[:: len(matrix) + 1] += elsewhere * pca.feature_mask_
         return matrix
 
-    def score_samples(self, X: Any) -> Any:
-        """(n,) log-likelihoods under the probabilistic PCA model; -inf if that is singular."""
-        return self._snapshot()._log_likelihoods(self._checked(X, reset=False))
+    def score_samples(self, X: Data) -> Data:
+        """Each sample's log-likelihood under the probabilistic PCA model.
 
-    def _log_likelihoods(self, X: Any) -> Any:
-        pca = self._model
+        Parameters
+        ----------
+        X : array, sparse matrix, path or stored array
+            n samples of d features.
+
+        Returns
+        -------
+        array (n,)
+            -inf if the model is singular.
+        """
+        pca, X = self._model._frozen(), self._checked(X, reset=False)
         squares = pca.transform(X, progress=False).astype(np.float64) ** 2
-        if self._is_singular():
+        along, noise, across, singular = _spectrum(pca)
+        if singular:
             return np.where(np.isnan(squares[:, 0]), np.nan, -np.inf)
-        along, noise, across = self._spectrum()
-        units = self.explained_variance_ if pca.options.whiten else 1
+        units = pca.explained_variance_ if pca.options.whiten else 1
         total = squares @ (units / along) + np.log(2 * np.pi * along).sum()
         if across:
             distances = pca.reconstruction_error(X, progress=False).astype(np.float64)
             total = total + distances / noise + across * np.log(2 * np.pi * noise)
         return -total / 2
 
-    def score(self, X: Any, y: Any = None) -> float:
-        """The mean log-likelihood of the samples."""
+    def score(self, X: Data, y: object = None) -> float:
+        """The mean log-likelihood of the samples.
+
+        Parameters
+        ----------
+        X : array, sparse matrix, path or stored array
+            n samples of d features.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        float
+        """
         return float(np.nanmean(self.score_samples(X)))

@@ -1,4 +1,4 @@
-"""The `streampca` command. Commands import the library when they run, so that --help is quick."""
+"""The `streampca` command. Only `report` imports matplotlib, so that --help is quick."""
 
 import atexit
 import gc
@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,9 +15,15 @@ from typing import Any
 
 import click
 
-from ..errors import MissingExtraError, OptionError, StreamPCAError, WriteError
-from ..options import OPTIONS, PassKeywords, ReadKeywords
+from .. import api, estimator
+from ..errors import OptionError, StreamPCAError, WriteError, needing
+from ..estimator import StreamingPCA
+from ..formats.item import Item
+from ..model.files import is_model_file
+from ..options import OPTIONS, Data, PassKeywords, ReadKeywords
 from ..outputs.display import printable, summary, variance_rows
+from ..storage.atomic import check_target, local_path
+from ..storage.files import locate
 from . import flags
 
 SHOWN_ARRAYS = 40
@@ -51,10 +57,8 @@ def _in_flags(message: str) -> str:
 class _Command(click.Group):
     """Ends on a user's mistake with one line on stderr."""
 
-    def main(self, *args: Any, **settings: Any) -> Any:  # type: ignore[override]
-        atexit.register(
-            gc.freeze
-        )  # a last collection over numba's modules is slow, and for nothing
+    def main(self, *args: Any, **settings: Any) -> None:  # type: ignore[override]
+        atexit.register(gc.freeze)  # a last collection over numba's modules is slow and useless
         try:
             sys.exit(super().main(*args, **{**settings, "standalone_mode": False}))
         except click.Abort:
@@ -94,11 +98,18 @@ def _echo_table(rows: Sequence[Sequence[str]], align: str) -> None:
         click.echo("  ".join(padded).rstrip())
 
 
-def _echo_json(result: dict[str, Any]) -> None:
+def _echo_json(result: dict[str, object]) -> None:
     click.echo(json.dumps(result, indent=2, default=lambda array: array.tolist()))
 
 
-def _echo_model(pca: Any, output: Path | None, as_json: bool) -> None:
+def _echo_written(path: Path, as_json: bool, what: str = "", **facts: object) -> None:
+    if as_json:
+        _echo_json({"output": str(path), **facts})
+    else:
+        click.echo(f"wrote {what}{printable(path)}")
+
+
+def _echo_model(pca: StreamingPCA, output: Path | None, as_json: bool) -> None:
     if as_json:
         result = {name: getattr(pca, f"{name}_") for name in _RESULTS}
         _echo_json({**result, "info": asdict(pca.info_), "output": output and str(output)})
@@ -110,26 +121,24 @@ def _echo_model(pca: Any, output: Path | None, as_json: bool) -> None:
 
 
 @contextmanager
-def _cluster(address: str | None) -> Iterator[Any]:
-    if address is None:
-        yield None
+def _on_cluster(options: dict[str, Data]) -> Iterator[None]:
+    """Turn the scheduler's address among `options` into a client, for as long as this lasts."""
+    if (address := options.pop("scheduler", None)) is None:
+        yield
         return
-    try:
+    with needing("distributed", "--scheduler needs Dask's distributed"):
         from distributed import Client
-    except ImportError as error:
-        raise MissingExtraError("--scheduler needs streampca[distributed]; install it") from error
     try:
         client = Client(address, set_as_default=False)
     except (OSError, ValueError, ImportError) as error:
         raise OptionError(f"--scheduler {address} cannot be reached: {error}") from None
+    options["client"] = client
     with client:
-        yield client
+        yield
 
 
-def _open(data: Sequence[str], options: dict[str, Any]) -> Any:
+def _open(data: Sequence[str], options: dict[str, Data]) -> Data:
     """Takes the reading's keywords out of `options`, except the store's: weights need it too."""
-    from .. import api
-
     reading = {name: options.pop(name) for name in ReadKeywords.__annotations__ if name in options}
     if "storage_options" in reading:
         options["storage_options"] = reading["storage_options"]
@@ -138,8 +147,6 @@ def _open(data: Sequence[str], options: dict[str, Any]) -> Any:
 
 def _writable(output: str, replace_existing: bool, inputs: Sequence[str]) -> Path:
     """Refuse now what would otherwise fail only once the work is done."""
-    from ..storage.atomic import check_target, local_path
-
     target = local_path(output, "--output")
     check_target(target, replace_existing, map(os.path.expanduser, inputs))
     folder = next(parent for parent in target.parents if parent.exists())
@@ -151,16 +158,11 @@ def _writable(output: str, replace_existing: bool, inputs: Sequence[str]) -> Pat
 
 
 def _is_model(path: str) -> bool:
-    from ..model.files import is_model_file
-
     return is_model_file(Path(os.path.expanduser(path)))
 
 
-def _arrays(data: str, storage_options: Any) -> list[dict[str, Any]]:
+def _arrays(data: str, storage_options: Mapping[str, object] | None) -> list[dict[str, Any]]:
     """The arrays of a file, or of the first that a glob matches."""
-    from ..formats.item import Item
-    from ..storage.files import locate
-
     with Item(locate(data, storage_options)[0], "", data) as item:
         return [
             {"name": n.path or "/", "shape": n.shape, "dtype": str(n.dtype), "dims": n.dims}
@@ -183,13 +185,11 @@ def _echo_arrays(arrays: list[dict[str, Any]]) -> None:
 @click.argument("data", nargs=-1, required=True)
 @flags.as_json
 @flags.of(*(name for name in OPTIONS if name not in ("progress", "checkpoint")))
-def inspect(data: Sequence[str], as_json: bool, scheduler: str | None, **given: Any) -> None:
+def inspect(data: Sequence[str], as_json: bool, **given: Data) -> None:
     """List a file's arrays, the one that fit would use, and the plan.
 
     No pass is made over the data. For a model file, print its variances.
     """
-    from .. import api, estimator
-
     if len(data) == 1 and _is_model(data[0]):
         return _echo_model(estimator.load(data[0]), None, as_json)
     options = flags.keywords(given)
@@ -198,8 +198,8 @@ def inspect(data: Sequence[str], as_json: bool, scheduler: str | None, **given: 
         _echo_arrays(arrays)  # first, because it helps most when no plan can be made
     plan = None
     try:
-        with _cluster(scheduler) as client:
-            plan = api.plan(_open(data, options), client=client, **options)
+        with _on_cluster(options):
+            plan = api.plan(_open(data, options), **options)
     finally:
         if as_json:
             _echo_json({"arrays": arrays, "plan": plan and asdict(plan)})
@@ -220,15 +220,12 @@ def fit(
     overwrite: bool,
     state: bool,
     as_json: bool,
-    scheduler: str | None,
-    **given: Any,
+    **given: Data,
 ) -> None:
     """Fit a model, and print its variances.
 
     DATA is one or more paths, URLs or globs, stacked by samples.
     """
-    from .. import api
-
     options = flags.keywords(given)
     source, target = _open(data, options), None
     if output is not None:
@@ -236,8 +233,8 @@ def fit(
         if weights := options.get("sample_weight"):
             inputs += _open([weights], dict(options)).paths()
         target = _writable(output, overwrite or _is_model(output), inputs)
-    with _cluster(scheduler) as client:
-        pca = api.fit(source, client=client, **options)
+    with _on_cluster(options):
+        pca = api.fit(source, **options)
     if target:
         pca.save(target, state=state, overwrite=overwrite)
     _echo_model(pca, target, as_json)
@@ -251,27 +248,16 @@ def fit(
 @flags.as_json
 @flags.of(*PassKeywords.__annotations__)
 def transform(
-    model: str,
-    data: Sequence[str],
-    output: str,
-    overwrite: bool,
-    as_json: bool,
-    scheduler: str | None,
-    **given: Any,
+    model: str, data: Sequence[str], output: str, overwrite: bool, as_json: bool, **given: Data
 ) -> None:
     """Write the scores of DATA under a MODEL."""
-    from .. import api, estimator
-
     pca, options = estimator.load(model), flags.keywords(given)
     target = _writable(output, overwrite, [model, *flags.files_named(given)])
-    with _cluster(scheduler) as client:
+    with _on_cluster(options):
         stacked = data[0] if len(data) == 1 else list(data)
-        pca.transform(stacked, out=output, overwrite=overwrite, client=client, **options)
+        pca.transform(stacked, out=output, overwrite=overwrite, **options)
     rows, columns = api.open(target).shape
-    if as_json:
-        _echo_json({"output": str(target), "shape": [rows, columns]})
-    else:
-        click.echo(f"wrote {rows:,} × {columns:,} scores to {printable(target)}")
+    _echo_written(target, as_json, f"{rows:,} × {columns:,} scores to ", shape=[rows, columns])
 
 
 @main.command()
@@ -290,9 +276,6 @@ def merge(
     as_json: bool,
 ) -> None:
     """Combine MODELS, files or globs, into the model of all their rows."""
-    from .. import estimator
-    from ..storage.files import locate
-
     paths = [location.name for model in models for location in locate(model, None)]
     target = _writable(output, overwrite or _is_model(output), paths)
     pca = estimator.merge([estimator.load(path) for path in paths], weights)
@@ -311,13 +294,9 @@ def report(
     model: str, output: str, scores: str | None, title: str | None, overwrite: bool, as_json: bool
 ) -> None:
     """Describe a MODEL on one self-contained HTML page."""
-    from ..estimator import load
     from ..report import write
 
-    pca = load(model)
+    pca = estimator.load(model)
     target = _writable(output, True, [model])  # `write` knows which files it may replace
     write(pca, target, scores=scores, title=title or Path(model).name, overwrite=overwrite)
-    if as_json:
-        _echo_json({"output": str(target)})
-    else:
-        click.echo(f"wrote {printable(target)}")
+    _echo_written(target, as_json)

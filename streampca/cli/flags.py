@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+import numpy as np
 
-from ..options import CHOICES, OPTIONS, TYPES
+from ..options import CHOICES, OPTIONS, TYPES, Data
 
 Command = TypeVar("Command", bound=Callable[..., object])
 
@@ -17,10 +18,10 @@ _INTEGER = re.compile(r"-?\d+")
 
 
 class _Parsed(click.ParamType):
-    def __init__(self, name: str, parse: Callable[[str], Any], wanted: str) -> None:
+    def __init__(self, name: str, parse: Callable[[str], object], wanted: str) -> None:
         self.name, self.parse, self.wanted = name, parse, wanted
 
-    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+    def convert(self, value: object, param: Any, ctx: click.Context | None) -> object:
         try:
             return self.parse(value) if isinstance(value, str) else value
         except ValueError:
@@ -41,7 +42,7 @@ def _axes(text: str) -> list[int | str]:
     return [int(item) if _INTEGER.fullmatch(item) else item for item in _items(text)]
 
 
-def _selection(text: str) -> Any:
+def _selection(text: str) -> object:
     if text.endswith((".npy", ".txt")):
         return Path(text)
     if re.fullmatch(r"(-?\d+)?(:(-?\d+)?){1,2}", text):
@@ -58,7 +59,7 @@ def _step(text: str) -> str | dict[str, float]:
     return {name: float(value)} if equals else name
 
 
-def _mapping(text: str) -> dict[str, Any]:
+def _mapping(text: str) -> dict[str, object]:
     if not isinstance(value := json.loads(text), dict):
         raise ValueError
     return value
@@ -68,10 +69,8 @@ def _numbers(text: str) -> list[float]:
     return [float(item) for item in _items(text)]
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path) -> object:
     """An array from a .npy file, or the names on the lines of a text file."""
-    import numpy as np
-
     try:
         if path.suffix == ".txt":
             lines = path.read_text(encoding="utf-8-sig").splitlines()
@@ -82,7 +81,7 @@ def _read(path: Path) -> Any:
         raise click.ClickException(f"{path} cannot be read: {error}") from None
 
 
-def keywords(flags: dict[str, Any]) -> dict[str, Any]:
+def keywords(flags: dict[str, Data]) -> dict[str, Data]:
     """The flags that were given, as the library's keywords."""
     given = {name: value for name, value in flags.items() if value is not None and value != ()}
     if given.get("n_components") == "all":
@@ -90,7 +89,7 @@ def keywords(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: _read(v) if isinstance(v, Path) else v for name, v in given.items()}
 
 
-def files_named(flags: dict[str, Any]) -> list[str]:
+def files_named(flags: dict[str, Data]) -> list[str]:
     """The files that `keywords` reads."""
     return [str(value) for value in flags.values() if isinstance(value, Path)]
 
@@ -109,6 +108,8 @@ _SPELLINGS: dict[str, click.ParamType] = {
     "preprocess": _Parsed("step", _step, "log1p, l2 or normalize_total=NUMBER"),
     "sample_axes": _Parsed("axes", _axes, "numbers or names, such as 0,1 or time"),
     "missing_values": NUMBERS,
+    "memory": _Parsed("size", str, "bytes, or a size such as 512MB"),
+    "sample_weight": _Parsed("data", str, "the path of a 1-D array"),
     "storage_options": _Parsed("json", _mapping, 'a JSON object such as {"anon": true}'),
 }
 

@@ -9,15 +9,17 @@ import numpy as np
 
 from ..errors import NotFittedError, OptionError
 from ..kernels.dense import read_only
-from ..options import OPTIONS, ModelOptions
+from ..options import OPTIONS, Data, ModelOptions
 from . import streams
 from .fitting import Fitted
 from .results import Info, Model
 
 Array = np.ndarray
 
+_IMMUTABLE = (str, int, float, type(None))
 
-def _copied(value: Any) -> Any:
+
+def _copied(value: Data) -> Data:
     if isinstance(value, tuple):
         return tuple(item if callable(item) else _copied(item) for item in value)
     try:
@@ -28,17 +30,13 @@ def _copied(value: Any) -> Any:
 
 def unshared(options: ModelOptions) -> ModelOptions:
     """The same options, in arrays and dicts that nobody else holds."""
-    changeable = {
-        name: _copied(value)
-        for name, value in vars(options).items()
-        if not isinstance(value, str | int | float | None)
-    }
     duplicate = object.__new__(type(options))  # not made anew, which would check it again
-    duplicate.__dict__.update(vars(options), **changeable)
+    for name, value in vars(options).items():
+        duplicate.__dict__[name] = value if isinstance(value, _IMMUTABLE) else _copied(value)
     return duplicate
 
 
-def _option(name: str) -> Any:
+def _option(name: str) -> property:
     def refuse(self: "Attributes", value: object) -> None:
         raise OptionError(f"{name} is fixed once a model is made; make a new StreamingPCA")
 
@@ -48,7 +46,7 @@ def _option(name: str) -> Any:
 
 
 def _result(name: str, doc: str) -> Any:
-    def get(self: "Attributes") -> Any:
+    def get(self: "Attributes") -> object:
         value = getattr(self._model, name)
         return read_only(value) if isinstance(value, np.ndarray) else value
 
@@ -67,8 +65,14 @@ class Attributes:
         """All the model's options."""
         return unshared(self._options)
 
-    def changed_options(self) -> dict[str, Any]:
-        """The options that differ from their defaults."""
+    def changed_options(self) -> dict[str, Data]:
+        """The options that differ from their defaults.
+
+        Returns
+        -------
+        dict
+            Each one's value, by its keyword.
+        """
         return self.options.given()
 
     @property
@@ -96,9 +100,9 @@ class Attributes:
     def info_(self) -> Info:
         """How the model was computed, and how good it is."""
         info = self._model.info
-        return (
-            info if info.residuals is None else replace(info, residuals=read_only(info.residuals))
-        )
+        if info.residuals is None:
+            return info
+        return replace(info, residuals=read_only(info.residuals))
 
     @property
     def n_components_(self) -> int:

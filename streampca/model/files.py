@@ -4,11 +4,13 @@ Every stored name is spelled out here or in `schema.py`, so that renaming a fiel
 change the format.
 """
 
+from __future__ import annotations
+
 import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -31,6 +33,9 @@ from ..summaries.moments import exact_sum
 from .fitting import Fitted
 from .results import Info, Model
 
+if TYPE_CHECKING:
+    from h5py import Group
+
 Array = np.ndarray
 
 FORMAT = "streampca-model"
@@ -44,11 +49,11 @@ _INFO = (
 )  # fmt: skip
 
 
-def _fields(record: Any, *names: str) -> dict[str, Any]:
+def _fields(record: object, *names: str) -> dict[str, object]:
     return {name: getattr(record, name) for name in names}
 
 
-def _put(group: Any, values: Mapping[str, Any]) -> None:
+def _put(group: Group, values: Mapping[str, object]) -> None:
     """Arrays become datasets, and the rest attributes. None is left out."""
     for name, value in values.items():
         if isinstance(value, np.ndarray):
@@ -57,11 +62,11 @@ def _put(group: Any, values: Mapping[str, Any]) -> None:
             group.attrs[name] = np.uint8(value) if isinstance(value, bool) else value
 
 
-def _scalars(group: Any, *names: str) -> dict[str, Any]:
+def _scalars(group: Group, *names: str) -> dict[str, Any]:
     return {name: np.asarray(group.attrs[name]).item() for name in names}
 
 
-def _array(group: Any, name: str, *shape: int | None, dtype: Any = np.float64) -> Array:
+def _array(group: Group, name: str, *shape: int | None, dtype: type = np.float64) -> Array:
     """A dataset of this shape, where None is any length. The compiled kernels trust shapes."""
     values = read_array(group, name)
     fits = all(n in (None, m) for n, m in zip(shape, values.shape, strict=False))
@@ -70,11 +75,11 @@ def _array(group: Any, name: str, *shape: int | None, dtype: Any = np.float64) -
     return values.astype(dtype, copy=False)
 
 
-def _optional(group: Any, name: str, *shape: int | None) -> Array | None:
+def _optional(group: Group, name: str, *shape: int | None) -> Array | None:
     return _array(group, name, *shape) if name in group else None
 
 
-def _write_options(group: Any, options: ModelOptions) -> None:
+def _write_options(group: Group, options: ModelOptions) -> None:
     """Each under its keyword. Those that refer to features are kept with the features."""
     count, seed = options.n_components or "all", options.random_state
     spelled = {"n_components": count, "preprocess": json.dumps(options.preprocess)}
@@ -82,7 +87,7 @@ def _write_options(group: Any, options: ModelOptions) -> None:
     _put(group, vars(options) | spelled | {"features": None, "feature_factor": None})
 
 
-def _read_options(group: Any, features: Features) -> ModelOptions:
+def _read_options(group: Group, features: Features) -> ModelOptions:
     settings = _scalars(group, *group.attrs)
     settings |= {name: bool(value) for name, value in settings.items() if TYPES[name] is bool}
     settings["random_state"] = int(settings["random_state"])
@@ -99,7 +104,7 @@ def _read_options(group: Any, features: Features) -> ModelOptions:
     )
 
 
-def _write_features(group: Any, features: Features) -> None:
+def _write_features(group: Group, features: Features) -> None:
     labels = features.labels
     _put(group, {"shape": np.array(labels.shape, np.int64), "dims": np.array(labels.dims, object)})
     _put(group, {"selected": features.widen(np.ones(features.width, bool), False)})
@@ -113,7 +118,7 @@ def _write_features(group: Any, features: Features) -> None:
             group["names"] = stored[str(at)]  # a second link to it, for other readers
 
 
-def _read_features(group: Any) -> Features:
+def _read_features(group: Group) -> Features:
     shape = _array(group, "shape", None, dtype=int).tolist()
     sizes = dict(zip(_array(group, "dims", len(shape), dtype=object), shape, strict=True))
     stored, coords = group["coordinates"], []
@@ -130,13 +135,13 @@ def _read_features(group: Any) -> Features:
     return features
 
 
-def _write_model(file: Any, model: Model) -> None:
+def _write_model(file: Group, model: Model) -> None:
     _put(file, _fields(model, "components", "feature_mask", "bounds", *_PER_COMPONENT))
     _put(file, _fields(model, "noise_variance", "n_samples_seen", *_PER_FEATURE))
     _put(file.create_group("info"), _fields(model.info, "residuals", *_INFO))
 
 
-def _read_model(file: Any, total: int) -> Model:
+def _read_model(file: Group, total: int) -> Model:
     components, info = _array(file, "components", None, total), file["info"]
     values = _scalars(file, "noise_variance", "n_samples_seen")
     values |= {name: _array(file, name, len(components)) for name in _PER_COMPONENT}
@@ -177,7 +182,7 @@ def _check_shapes(state: Accumulator, width: int) -> None:
             raise ValueError(f"{name} in /state has shape {values.shape}, not {shape}")
 
 
-def _read_state(file: Any, width: int, missing: str) -> Accumulator:
+def _read_state(file: Group, width: int, missing: str) -> Accumulator:
     tree, old = records.read_tree(file["state"]), file.attrs["format_version"] == 1
     state: Accumulator = records.build(format_1.state_tree(tree, missing) if old else tree, SCHEMA)
     _check_shapes(state, width)
@@ -211,7 +216,6 @@ def save(path: PathLike, fitted: Fitted, options: ModelOptions, overwrite: bool)
         )
     target = local_path(path, "path")
     check_target(target, overwrite or is_model_file(target))
-    file: Any
     with writing_sealed(target, FORMAT) as file:
         _put(file, {"format": FORMAT, "format_version": VERSION})
         _put(file, {"input_epsilon": fitted.epsilon, "absent_chunks": fitted.absent_chunks})
@@ -226,7 +230,7 @@ def save(path: PathLike, fitted: Fitted, options: ModelOptions, overwrite: bool)
             records.write(file, "state", fitted.state, SCHEMA)
 
 
-def _read(file: Any) -> tuple[Fitted, ModelOptions]:
+def _read(file: Group) -> tuple[Fitted, ModelOptions]:
     features = _read_features(file["features"])
     options = _read_options(file["options"], features)
     model = state = None

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from ..errors import ConvergenceError
 from ..kernels.dense import read_only
 from ..options import ModelOptions, ReadOptions, RunOptions
-from ..solvers.job import Solution
-from ..solvers.running import define_problem, run_job
+from ..solvers.running import define_problem, run_job, solve_as_planned
 from ..sources.features import Features
 from ..sources.source import Source
 from ..summaries.accumulator import Accumulator
@@ -35,29 +34,14 @@ def fit_source(
     source: Source, options: ModelOptions, reading: ReadOptions, run: RunOptions
 ) -> tuple[Fitted, ConvergenceError | None]:
     problem = define_problem(source, options, reading, run)
-    solution: Solution
-    solution, job = run_job(problem, run)
-    absent = job.runner.tally.absent_chunks
-    passes = job.runner.passes(problem.source.stored_values)
-    model = Model.of(
-        solution.spectrum,
-        solution.scaling,
-        problem.features,
-        options,
-        source.rounding,
-        passes,
-        absent,
-    )
-    # Clipped or filled values depend on moments that more rows would change.
-    final = job.scan.steps.bounds is not None or job.scan.steps.fill is not None
-    fitted = Fitted(
-        detached(problem.features),
-        source.rounding,
-        model,
-        None if final else solution.state,
-        absent,
-    )
-    if solution.converged:
+    solution, job = run_job(problem, run, solve_as_planned)
+    (spectrum, scaling, state, converged), features = solution, problem.features
+    absent, passes = job.runner.tally.absent_chunks, job.runner.passes(problem.source.stored_values)
+    model = Model.of(spectrum, scaling, features, options, source.rounding, passes, absent)
+    if job.scan.steps.bounds is not None or job.scan.steps.fill is not None:
+        state = None  # clipped or filled values depend on moments that more rows would change
+    fitted = Fitted(detached(features), source.rounding, model, state, absent)
+    if converged:
         return fitted, None
     return fitted, ConvergenceError(
         f"krylov did not converge in max_passes={options.max_passes}: the variances may be off by "

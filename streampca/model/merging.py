@@ -1,9 +1,8 @@
 """Joining models into the model of all their rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ _NOT_COMPARED = {
 }  # fmt: skip
 
 
-def _checked_weights(weights: Any, count: int) -> list[float]:
+def _checked_weights(weights: Sequence[float] | None, count: int) -> list[float]:
     values = np.ones(count) if weights is None else np.asarray(weights)
     numbers = values.shape == (count,) and values.dtype.kind in "biuf"
     if not (numbers and all(0 <= value < math.inf for value in values) and values.any()):
@@ -29,7 +28,7 @@ def _checked_weights(weights: Any, count: int) -> list[float]:
     return [float(value) for value in values]
 
 
-def _check_alike(models: Sequence[tuple[int, dict[str, Any]]]) -> None:
+def _check_alike(models: Sequence[tuple[int, Mapping[str, object]]]) -> None:
     """Refuse numbered models whose settings differ from those of the first."""
     for number, theirs in models[1:]:
         first, mine = models[0]
@@ -49,7 +48,9 @@ def _weighted(state: Accumulator, factor: float, name: str) -> Accumulator:
     return done
 
 
-def merge(models: Sequence[tuple[Fitted | None, ModelOptions]], weights: Any) -> Fitted | None:
+def merge(
+    models: Sequence[tuple[Fitted | None, ModelOptions]], weights: Sequence[float] | None
+) -> Fitted | None:
     """A new state of all the models' rows; None if none of them has seen data."""
     factors = _checked_weights(weights, len(models))
     names = [field.name for field in fields(ModelOptions) if field.name not in _NOT_COMPARED]

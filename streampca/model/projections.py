@@ -79,9 +79,8 @@ class Projection(_OnUsedFeatures):
 
     def _values(self, block: Block, space: Workspace) -> Array:
         basis = self._padded if space.compiled else self.basis
-        out = ops_for(block.data, space).project(
-            block.data, self.shift, self.remainder, basis, self.far, space
-        )
+        project = ops_for(block.data, space).project
+        out = project(block.data, self.shift, self.remainder, basis, self.far, space)
         return out[:, : self.width] if self.level is None else out[:, : self.width] + self.level
 
 

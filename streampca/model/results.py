@@ -23,13 +23,21 @@ class Info:
 
     Attributes
     ----------
-    solver, precision : the solver, and the precision of its products
-    passes : data read ÷ data size
-    variance_error_bound : each true variance is at most this much above the reported one
-    residuals : from "krylov", each component's ‖Cv - λv‖
-    absent_chunks : chunks that do not exist and were read as the fill value
-    missing_samples, missing_features : those that had no value at all
-    dropped_samples, dropped_features : those that `missing` left out for their gaps
+    solver, precision : str
+        The solver, and the precision of its products.
+    passes : float
+        Data read ÷ data size.
+    variance_error_bound : float
+        Each true variance is at most this much above the reported one. It is 0 from an
+        exact solver, and an estimate from krylov.
+    residuals : ndarray (k,) or None
+        From krylov, each component's ‖Cv - λv‖.
+    absent_chunks : int
+        Chunks that do not exist and were read as the fill value.
+    missing_samples, missing_features : int
+        Those that had no value at all.
+    dropped_samples, dropped_features : int
+        Those that `missing` left out for their gaps.
     """
 
     solver: str
@@ -47,7 +55,7 @@ class Info:
 def _orthonormal(vectors: Array, count: int, scaling: Scaling) -> Array:
     """`count` orthonormal rows, which load on a constant feature only once all else is spanned."""
     active = scaling.active
-    inside = min(count, int(active.sum()))
+    inside = min(count, int(np.count_nonzero(active)))
     out = np.zeros((count, len(active)))
     np.multiply(vectors[:inside], active, out=out[: min(inside, len(vectors))])
     if np.abs(np.vecdot(out[:inside], out[:inside]) - 1).max(initial=0) > 1e-13:
@@ -112,18 +120,20 @@ class Model:
         count, divisor = wanted(spectrum.values, options, scaling), scaling.divisor
         available = scaling.available
         known = np.maximum(spectrum.values[:available], 0)
-        values = np.concatenate([known, np.zeros(max(0, count - len(known)))])[:count]
+        values = np.zeros(count)
+        values[: len(known)] = known[:count]
         components = _orthonormal(spectrum.vectors, count, scaling)
         _fix_signs(components)
         total, variances = scaling.energy.sum(), values / divisor
-        exact = not spectrum.bound and len(known) >= min(available, scaling.active.sum())
+        exact = not spectrum.bound and len(known) >= min(
+            available, np.count_nonzero(scaling.active)
+        )
         rest = known[count:].sum() if exact else max(0.0, total - values.sum())
         noise = float(rest / divisor / (available - count)) if available > count else 0.0
         whitening = np.ones(count)
         if options.whiten:
-            rounding = np.einsum(
-                "ij,ij,j->i", components, components, rounding_variance(scaling, epsilon)
-            )
+            per_feature = rounding_variance(scaling, epsilon)
+            rounding = np.einsum("ij,ij,j->i", components, components, per_feature)
             real = variances > np.maximum(rounding, spectrum.resolution * variances[0])
             whitening = real / np.sqrt(np.where(real, variances, 1))
         residuals = None if spectrum.residuals is None else spectrum.residuals[:count] / divisor
@@ -137,7 +147,7 @@ class Model:
             missing_samples=scaling.empty_rows,
             missing_features=scaling.absent_features,
             dropped_samples=scaling.dropped_rows,
-            dropped_features=int((~scaling.used).sum()) - scaling.absent_features,
+            dropped_features=int(np.count_nonzero(~scaling.used)) - scaling.absent_features,
         )
         return cls(
             components=features.widen(components, 0),

@@ -1,9 +1,9 @@
 """Models of rows that arrive in batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -66,7 +66,7 @@ def continuable(fitted: Fitted, options: ModelOptions, action: str) -> Accumulat
     raise OptionError(f"this model cannot {action}, because {reason}")
 
 
-def solver_settings(state: Accumulator) -> dict[str, Any]:
+def solver_settings(state: Accumulator) -> dict[str, str | int | None]:
     """The options that give a state of this kind."""
     if isinstance(state.summary, LowRank) and state.summary.size:
         return {"solver": "incremental", "sketch_size": state.summary.size}
@@ -149,8 +149,8 @@ def _accumulate(
 ) -> tuple[Accumulator, int]:
     """A pass into a new state like `state`, and the number of absent chunks that it met."""
     summary, settings = state.summary, solver_settings(state)
-    solver, size = settings["solver"], settings["sketch_size"]
-    make: Any = Covariance
+    solver, size = str(settings["solver"]), settings["sketch_size"]
+    make: Callable[[], Covariance | LowRank] = Covariance
     if isinstance(summary, LowRank):
         make = partial(LowRank, size=summary.size, multiplier=summary.multiplier)
     # No result is computed yet, gaps cannot be filled, and the model's own state stays in memory.
@@ -215,9 +215,8 @@ def solved(fitted: Fitted, options: ModelOptions) -> Model:
         state = fitted.state.finished()
         scaling = Scaling.of(state, options, fitted.features.factor)
         scaling.check_finite()
-        solver = _solver(solver_settings(state)["solver"])
+        solver = _solver(str(solver_settings(state)["solver"]))
         spectrum = solver.spectrum(state.summary.continuable(), scaling, options)
-        fitted.model = Model.of(
-            spectrum, scaling, fitted.features, options, fitted.epsilon, 1.0, fitted.absent_chunks
-        )
+        features, epsilon, absent = fitted.features, fitted.epsilon, fitted.absent_chunks
+        fitted.model = Model.of(spectrum, scaling, features, options, epsilon, 1.0, absent)
     return fitted.model

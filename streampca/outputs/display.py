@@ -1,9 +1,10 @@
 """A model as text, and as a table for notebooks and reports."""
 
 from html import escape
-from typing import Any
 
 from ..errors import StreamPCAError
+from ..model.attributes import Attributes
+from ..options import Data
 
 SHOWN_COMPONENTS = 10
 
@@ -18,7 +19,7 @@ def counted(count: float, noun: str, plural: str = "") -> str:
     return f"{number} {noun if number == '1' else plural or noun + 's'}"
 
 
-def brief(value: Any) -> str:
+def brief(value: Data) -> str:
     """An option's value, on one short line."""
     text = repr(value)
     if (len(text) > 60 or "\n" in text) and hasattr(value, "__len__"):
@@ -27,12 +28,11 @@ def brief(value: Any) -> str:
     return text
 
 
-def _call(pca: Any) -> str:
-    options = (f"{name}={brief(value)}" for name, value in pca.changed_options().items())
-    return f"StreamingPCA({', '.join(options)})"
+def changed_options(pca: Attributes) -> str:
+    return ", ".join(f"{name}={brief(value)}" for name, value in pca.changed_options().items())
 
 
-def summary(pca: Any) -> str:
+def summary(pca: Attributes) -> str:
     """One line on what was fitted, or on why there are no results."""
     try:
         info = pca.info_
@@ -49,7 +49,7 @@ def summary(pca: Any) -> str:
     )
 
 
-def variance_rows(pca: Any, most: int | None = None) -> list[tuple[str, str, str, str]]:
+def variance_rows(pca: Attributes, most: int | None = None) -> list[tuple[str, str, str, str]]:
     """A heading, then each component's variance, share and cumulative share."""
     ratios = pca.explained_variance_ratio_[:most]
     columns = zip(pca.explained_variance_[:most], ratios, ratios.cumsum(), strict=True)
@@ -60,7 +60,7 @@ def variance_rows(pca: Any, most: int | None = None) -> list[tuple[str, str, str
     return [("component", "variance", "share", "cumulative"), *rows]
 
 
-def variance_table(pca: Any, most: int | None = None) -> str:
+def variance_table(pca: Attributes, most: int | None = None) -> str:
     heading, *rows = variance_rows(pca, most)
     if left := pca.n_components_ - len(rows):
         rows.append((f"{left:,} more", "", "", ""))
@@ -71,13 +71,14 @@ def variance_table(pca: Any, most: int | None = None) -> str:
     )
 
 
-def text(pca: Any) -> str:
-    return f"{_call(pca)}\n  {summary(pca)}"
+def text(pca: Attributes) -> str:
+    return f"StreamingPCA({changed_options(pca)})\n  {summary(pca)}"
 
 
-def html(pca: Any) -> str:
+def html(pca: Attributes) -> str:
     try:
         table = variance_table(pca, SHOWN_COMPONENTS)
     except StreamPCAError:
         table = ""
-    return f"<div><code>{escape(_call(pca))}</code><p>{escape(summary(pca))}</p>{table}</div>"
+    call = f"StreamingPCA({changed_options(pca)})"
+    return f"<div><code>{escape(call)}</code><p>{escape(summary(pca))}</p>{table}</div>"

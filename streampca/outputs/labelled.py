@@ -1,18 +1,22 @@
 """Results with their labels: as xarray DataArrays, and in AnnData's slots."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
+from functools import cache
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..errors import DataError, MissingExtraError
+from ..errors import DataError, needing
 from ..formats.foreign_labels import index_coordinates
 from ..formats.labels import Coordinate, Labels
 from ..model.results import Model
-from ..options import ModelOptions, PathLike
+from ..options import Data, ModelOptions, PathLike
 from ..sources.alignment import align, positions, rows_beside
 from ..sources.batches import Batches
 from ..sources.building import Request
@@ -23,18 +27,21 @@ from ..sources.opening import open_source
 from ..sources.selections import as_array
 from ..sources.source import Source
 
+if TYPE_CHECKING:
+    from anndata import AnnData
+    from xarray import DataArray, Variable
+
 COMPONENT = "component"
 SAMPLE = "sample"
 
 
-def _xarray() -> Any:
-    try:
+def _xarray() -> ModuleType:
+    with needing("xarray", "labelled results are xarray DataArrays"):
         import xarray
-    except ImportError as error:
-        raise MissingExtraError("labelled results are xarray DataArrays; install xarray") from error
     return xarray
 
 
+@cache
 def component_labels(count: int) -> Labels:
     return Labels((count,), (COMPONENT,))
 
@@ -55,7 +62,7 @@ def component_columns(source: Source, count: int) -> np.ndarray | None:
     return places
 
 
-def _variable(coordinate: Coordinate) -> Any:
+def _variable(coordinate: Coordinate) -> Variable:
     """With CF times decoded, by the units of the file that they came from."""
     xarray = _xarray()
     variable = xarray.Variable(coordinate.dims, coordinate.load(), dict(coordinate.attrs))
@@ -65,38 +72,33 @@ def _variable(coordinate: Coordinate) -> Any:
         return variable
 
 
-def _variables(labels: Labels) -> dict[str, Any]:
+def _variables(labels: Labels) -> dict[str, Variable]:
     return {coordinate.name: _variable(coordinate) for coordinate in labels.coords}
 
 
 def _array(
-    values: Any,
-    dims: Sequence[str],
-    coords: dict[str, Any],
-    axis: int,
-    name: str,
-    labels: Labels | None = None,
-) -> Any:
-    """`values` has the axes `dims` and, at `axis`, that of the components.
+    values: Data, dims: Sequence[str], coords: dict[str, Variable], labels: Labels | None, name: str
+) -> DataArray:
+    """`values` has the axes `dims`; that of the components is last in scores, and else first.
 
     Each MultiIndex of `labels` is put together again.
     """
+    axis = len(dims) if name == "scores" else 0
     dim = "pc" if COMPONENT in (*dims, *coords) else COMPONENT
     coords = {**coords, dim: np.arange(values.shape[axis])}
     array = _xarray().DataArray(values, coords, (*dims[:axis], dim, *dims[axis:]), name)
     for own in dims:
-        levels = [
-            c.name for c in (labels.index(own) if labels else ()) if c.is_level and c.name in coords
-        ]
+        index = labels.index(own) if labels else ()
+        levels = [each.name for each in index if each.is_level and each.name in coords]
         array = array.set_index({own: levels}) if len(levels) > 1 else array
     return array
 
 
-def components(model: Model, features: Features) -> Any:
+def components(model: Model, features: Features) -> DataArray:
     """Unused features, such as land, are NaN, so that maps show them as blank."""
     labels = features.labels
     values = np.where(model.feature_mask, model.components, np.nan).reshape(-1, *labels.shape)
-    return _array(values, labels.dims, _variables(labels), 0, "components", labels)
+    return _array(values, labels.dims, _variables(labels), labels, "components")
 
 
 def _on_one_grid(parts: Sequence[Labels]) -> bool:
@@ -106,7 +108,7 @@ def _on_one_grid(parts: Sequence[Labels]) -> bool:
     return same_axes and not any(map(rest[0].difference, rest[1:]))
 
 
-def _flattened(labels: Labels, dim: str) -> dict[str, Any]:
+def _flattened(labels: Labels, dim: str) -> dict[str, Variable]:
     """Each coordinate with a value for every sample."""
     sizes = dict(zip(labels.dims, labels.shape, strict=True))
     return {
@@ -115,7 +117,7 @@ def _flattened(labels: Labels, dim: str) -> dict[str, Any]:
     }
 
 
-def _joined(parts: Sequence[dict[str, Any]], dim: str) -> dict[str, Any]:
+def _joined(parts: Sequence[dict[str, Variable]], dim: str) -> dict[str, Variable]:
     """The coordinates that all parts have, end to end."""
     concat = _xarray().Variable.concat
     return {
@@ -125,35 +127,33 @@ def _joined(parts: Sequence[dict[str, Any]], dim: str) -> dict[str, Any]:
     }
 
 
-def _alike(variable: Any) -> str:
+def _alike(variable: Variable) -> str:
     return "iuf" if variable.dtype.kind in "iuf" else variable.dtype.kind
 
 
-def scores(values: Any, data: Source | Batches) -> Any:
+def scores(values: Data, data: Source | Batches) -> DataArray:
     """On the input's sample axes, or along one axis where the samples no longer fill a grid."""
     if isinstance(data, Batches):
-        return _array(values, [SAMPLE], {}, 1, "scores")
+        return _array(values, [SAMPLE], {}, None, "scores")
     parts, dims = data.sample_labels, data.sample_labels[0].dims
     dim = dims[0] if len(dims) == 1 else SAMPLE
     if data.stored_rows is None:  # xarray needs the length
-        return _array(values.compute_chunk_sizes(), [dim], {}, 1, "scores")
+        return _array(values.compute_chunk_sizes(), [dim], {}, None, "scores")
     if len(dims) > 1 and data.chosen is None and _on_one_grid(parts):
         values = values.reshape(*data.sample_shape, values.shape[1])
         coords = _joined([_variables(part) for part in parts], dims[0])
-        return _array(values, dims, coords, len(dims), "scores", parts[0])
+        return _array(values, dims, coords, parts[0], "scores")
     coords = _joined([_flattened(part, dim) for part in parts], dim)
     if data.chosen is not None:
         rows = data.rows_in_order()
         coords = {name: variable[rows] for name, variable in coords.items()}
-    return _array(values, [dim], coords, 1, "scores", parts[0])
+    return _array(values, [dim], coords, parts[0], "scores")
 
 
-def anndata_without_values(path: PathLike) -> Any:
+def anndata_without_values(path: PathLike) -> AnnData:
     """A new AnnData with a file's `obs` and `var`."""
-    try:
+    with needing("anndata", "to_anndata needs anndata"):
         import anndata
-    except ImportError as error:
-        raise MissingExtraError("to_anndata needs anndata; install it") from error
     import h5py
     import zarr
 
@@ -171,7 +171,7 @@ def anndata_without_values(path: PathLike) -> Any:
     return anndata.AnnData(**frames)
 
 
-def _scores_of_cells(scores: Any, adata: Any, count: int) -> np.ndarray:
+def _scores_of_cells(scores: Data, adata: AnnData, count: int) -> np.ndarray:
     source = counted(open_source(scores, Request(expected=component_labels(count))))
     cells = Labels((adata.n_obs,), ("obs",), tuple(index_coordinates(adata.obs_names, "obs")))
     try:
@@ -186,7 +186,7 @@ def _scores_of_cells(scores: Any, adata: Any, count: int) -> np.ndarray:
 
 
 def fill_anndata(
-    adata: Any, scores: Any, model: Model, features: Features, options: ModelOptions
+    adata: AnnData, scores: Data, model: Model, features: Features, options: ModelOptions
 ) -> None:
     """Everything is checked before anything is written. Cells and genes are matched by name."""
     count = len(model.components)

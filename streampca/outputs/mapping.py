@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from ..formats.labels import Labels
 from ..kernels.blocks import Block
 from ..kernels.dense import row_slices
 from ..kernels.workspace import Workspace
-from ..options import PassKeywords, PathLike, RunOptions, split_call
+from ..options import Data, PassKeywords, PathLike, RunOptions, split_call
 from ..passes.budgets import OVERHEAD, Demand, choose_budget
 from ..passes.machine import Machine, blas_threads, total_memory
 from ..passes.progress import Progress
@@ -37,6 +37,8 @@ from ..storage.atomic import check_target, local_path, replacing, writing
 from ..storage.remote import is_url
 from .writers import CHUNK_BYTES, BufferSink, MemorySink, Sink, Spool, Writer, writer_for
 
+BlockFunction = Callable[[Block, Workspace], np.ndarray]
+
 
 @dataclass
 class RowFunction:
@@ -45,7 +47,7 @@ class RowFunction:
     A `flat` result has no second axis. `name` is the dataset's in an HDF5 output.
     """
 
-    function: Callable[[Block, Workspace], np.ndarray]
+    function: BlockFunction
     width: int
     steps_for: Callable[[Source], Steps]
     name: str
@@ -59,10 +61,14 @@ class RowFunction:
 
 @dataclass(eq=False)
 class Emitter:
-    function: Any
-    sink: Any
+    function: BlockFunction | None
+    sink: Sink
+
+    def __post_init__(self) -> None:
+        self.sink = self.sink.fork()
 
     def update(self, block: Block, space: Workspace) -> None:
+        assert self.function
         self.sink.write(block.position, self.function(block, space))
 
     def finish(self, space: Workspace) -> None:
@@ -72,18 +78,15 @@ class Emitter:
         self.sink.merge(other.sink)
 
 
-def _emitter(function: Any, sink: Sink) -> Emitter:
-    return Emitter(function, sink.fork())
-
-
 def _float_for(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32 if dtype.kind == "f" and dtype.itemsize <= 4 else np.float64)
 
 
 def _budget(rows: RowFunction, scan: RowScan, machine: Machine) -> Budget:
     source = scan.source
-    values = source.stored_values or 10**6 * source.shape[1]
-    products = 2 * values * rows.basis_size / source.shape[1] * (4 if source.sparse else 1)
+    width = source.shape[1]
+    values = source.stored_values or 10**6 * width
+    products = 2 * values * rows.basis_size / width * (4 if source.sparse else 1)
     demand = Demand(
         seconds=products * BLAS_PRODUCT + 2 * SWEEP * values,
         state=2 * CHUNK_BYTES,
@@ -93,8 +96,7 @@ def _budget(rows: RowFunction, scan: RowScan, machine: Machine) -> Budget:
         shared=24 * rows.basis_size,
         rows=64,
     )
-    what = f"computing {rows.name} from {source.shape[1]:,} features"
-    return choose_budget(scan, demand, machine, what)
+    return choose_budget(scan, demand, machine, f"computing {rows.name} from {width:,} features")
 
 
 def _fill(
@@ -106,14 +108,14 @@ def _fill(
     if not source.shape[0]:
         return
     if not machine.client or sink.parallel:
-        done = runner.fold(rows.name, scan, partial(_emitter, rows.function, sink), budget)
+        done = runner.fold(rows.name, scan, partial(Emitter, rows.function, sink), budget)
         sink.merge(done.sink)
         return
     # One writer: the workers send their rows here, as many at a time as memory allows.
     dtype = _float_for(source.dtype)
     room = max(CHUNK_BYTES, min(machine.memory - OVERHEAD, machine.worker_memory) // 6)
     rounds = ceil_div(source.shape[0] * rows.width * dtype.itemsize, room)
-    work = Work(scan, partial(_emitter, rows.function, BufferSink(dtype)), budget)
+    work = Work(scan, partial(Emitter, rows.function, BufferSink(dtype)), budget)
     for result, _ in runner.rounds(work, source.extent[0], rounds):
         for position, values in result.fold.sink.held:
             sink.write(position, values)
@@ -133,19 +135,18 @@ def _in_memory(
     return out.reshape(rows.shape(len(out)))
 
 
-def _lazy_chunk(work: Work, empty: np.ndarray, span: Span, chunk: Any) -> np.ndarray:
+def _lazy_chunk(work: Work, empty: np.ndarray, span: Span, chunk: Data) -> np.ndarray:
     with blas_threads(1):  # Dask runs a chunk on each core
         parcels = fold_span(work, span, chunk).fold.sink.held
     return np.concatenate([empty, *(values for _, values in parcels)])
 
 
-def _lazily(rows: RowFunction, source: LazySource) -> Any:
+def _lazily(rows: RowFunction, source: LazySource) -> Data:
     scan, dtype = RowScan(source, rows.steps_for(source)), _float_for(source.dtype)
     budget = replace(_budget(rows, scan, Machine(2**62, 1)), threads=1)
-    work = Work(scan, partial(_emitter, rows.function, BufferSink(dtype)), budget)
-    result = source.map(
-        partial(_lazy_chunk, work, np.empty((0, rows.width), dtype)), rows.width, dtype
-    )
+    work = Work(scan, partial(Emitter, rows.function, BufferSink(dtype)), budget)
+    each_chunk = partial(_lazy_chunk, work, np.empty((0, rows.width), dtype))
+    result = source.map(each_chunk, rows.width, dtype)
     return result[:, 0] if rows.flat else result
 
 
@@ -176,7 +177,7 @@ class Output:
             check_target(self.path, self.overwrite)  # it may have appeared in the meantime
 
 
-def _weight_paths(weights: Any) -> Iterable[str]:
+def _weight_paths(weights: Data) -> Iterable[str]:
     """`fit_transform`'s weights are an input too."""
     if isinstance(weights, str | os.PathLike) and not is_url(os.fspath(weights)):
         weights = open_source(weights, Request(column_allowed=True))
@@ -207,7 +208,7 @@ def _spool(
 
 def map_rows(
     rows: RowFunction, data: Source | Batches, run: RunOptions, output: Output | None
-) -> Any:
+) -> Data:
     """The results, or the path that they were written to."""
     if output:
         check_target(output.path, output.overwrite, _weight_paths(run.sample_weight))
@@ -229,13 +230,13 @@ def map_rows(
 
 def apply(
     rows: RowFunction,
-    data: Any,
+    data: Data,
     expected: Labels,
     out: PathLike | None,
     overwrite: bool,
-    options: Mapping[str, Any],
+    options: Mapping[str, object],
     column_allowed: bool = False,
-) -> Any:
+) -> Data:
     """`map_rows` with a user's arguments, for data that has the `expected` features."""
     reading, run = split_call(options, PassKeywords)
     opened = open_data(data, Request(reading, expected, column_allowed), rows.input_name)

@@ -3,9 +3,10 @@
 import math
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import IO, Self
 
 import numpy as np
 
@@ -78,10 +79,10 @@ class FlatSink(Sink):
 class Spool(Sink):
     """Rows that wait in a file, as float64. Positions count from the row `first`."""
 
-    file: Any
+    file: IO[bytes]
     first: int
     order: Array | None  # the row that each position goes to
-    lock: Any = field(default_factory=threading.Lock)
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
     def write(self, position: int, values: Array) -> None:
         values = np.ascontiguousarray(values, np.float64)
@@ -114,7 +115,7 @@ class ZarrSink(Sink):
             rows = slice(first - start, last - start)
             self._add(start // step, rows, values[first - position : last - position])
 
-    def _add(self, chunk: int, rows: Any, values: Array) -> None:
+    def _add(self, chunk: int, rows: slice | Array, values: Array) -> None:
         if chunk not in self.begun:
             needed = min(self.chunks[0], self.rows - chunk * self.chunks[0])
             self.begun[chunk] = np.zeros(self.chunks, self.dtype), np.zeros(needed, bool)
@@ -143,9 +144,8 @@ class ZarrSink(Sink):
             self._add(chunk, rows, held[rows])
 
 
-class Writer(Protocol):
-    def __call__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype, name: str) -> Sink:
-        """Begin a file for an array called `name`, and return what takes its rows."""
+# Begins a file for an array of some shape, dtype and name, and returns what takes its rows.
+Writer = Callable[[Path, tuple[int, ...], np.dtype, str], Sink]
 
 
 def _zarr(path: Path, shape: tuple[int, ...], dtype: np.dtype, name: str) -> Sink:
@@ -172,9 +172,8 @@ def _hdf5(path: Path, shape: tuple[int, ...], dtype: np.dtype, name: str) -> Sin
 
 def _npy(path: Path, shape: tuple[int, ...], dtype: np.dtype, name: str) -> Sink:
     with open(path, "wb") as file:
-        np.lib.format.write_array_header_1_0(
-            file, {"descr": dtype.str, "fortran_order": False, "shape": shape}
-        )
+        header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
         return FlatSink(path, file.tell(), dtype)
 
 

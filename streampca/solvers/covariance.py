@@ -92,7 +92,7 @@ def spread(vectors: Array, active: Array) -> Array:
 def spectrum(summary: Covariance, scaling: Scaling, options: ModelOptions) -> Spectrum:
     """Raises `PrecisionError` if the float32 products behind `summary` put a variance in doubt."""
     active = scaling.active
-    size = int(active.sum())
+    size = int(np.count_nonzero(active))
     count = min(size, GUESSED_COMPONENTS if options.share else options.count(scaling.available))
     while True:
         values, vectors = leading_eigenpairs(scaled_scatter(summary, scaling, active), count)
@@ -157,12 +157,8 @@ def _refined(job: Job, summary: Covariance, scaling: Scaling) -> Spectrum:
         rotation = spread(np.linalg.eigh(scaled_scatter(summary, scaling, active))[1].T, active)
         job.runner.remember(job.named("rotation"), rotation)
     basis = dense.padded((rotation * scaling.multiplier).T, np.float64)
-    make = partial(
-        RotatedCovariance,
-        shift=summary.moments.shift,
-        remainder=summary.moments.remainder,
-        basis=basis,
-    )
+    shift, remainder = summary.moments.shift, summary.moments.remainder
+    make = partial(RotatedCovariance, shift=shift, remainder=remainder, basis=basis)
     data = job.accumulate("refined", make, budget)
     job.scaling(data)
     assert isinstance(data.summary, RotatedCovariance)
@@ -173,10 +169,8 @@ def _refined(job: Job, summary: Covariance, scaling: Scaling) -> Spectrum:
     )
     del data, factor, make, basis
     singular, vectors = singular_rows(rows)
-    count = wanted(singular**2, job.options, scaling)
-    return Spectrum(
-        singular**2, vectors[:count] @ rotation, "covariance", resolution=REFINED_RESOLUTION
-    )
+    vectors = vectors[: wanted(singular**2, job.options, scaling)] @ rotation
+    return Spectrum(singular**2, vectors, "covariance", resolution=REFINED_RESOLUTION)
 
 
 def audited(
@@ -200,10 +194,6 @@ def audited(
     return attempt("exact scatter", None)
 
 
-def _has_few_rows(problem: Problem) -> bool:
-    return problem.source.shape[0] is not None and 3 * problem.rows <= problem.width
-
-
 def _solve_from_rows(job: Job) -> Solution:
     """Through the rows' own small Gram matrix. Their SVD resolves tiny variances without a pass."""
     data = job.accumulate("few rows", LowRank)
@@ -222,8 +212,9 @@ def _solve_from_rows(job: Job) -> Solution:
 
 def solve(job: Job) -> Solution:
     problem, options = job.problem, job.options
+    few_rows = problem.source.shape[0] is not None and 3 * problem.rows <= problem.width
     # A checkpoint of format 1 has begun on the scatter, however few the rows.
-    if _has_few_rows(problem) and not job.runner.recall(job.named("scatter")):
+    if few_rows and not job.runner.recall(job.named("scatter")):
         return _solve_from_rows(job)
     trial = None
     if problem.float32_allowed and job.estimate.budget.large:

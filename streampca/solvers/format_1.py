@@ -18,11 +18,11 @@ _OPTIONS = {
     "missing": "error", "sketch_size": None, "tol": None, "max_passes": None, "random_state": 0,
     "float32_allowed": True,
 }  # fmt: skip
-_NO_WEIGHT: dict[str, Any] = {"weight": 0.0, "mean_weight": 1.0}
+_NO_WEIGHT: dict[str, object] = {"weight": 0.0, "mean_weight": 1.0}
 _CONSTANTS = int | float | str | tuple | np.ndarray | np.generic
 
 
-def _hashed(item: Any) -> Any:
+def _hashed(item: object) -> object:
     """A function was its code and constants. One that uses anything else cannot be recognised."""
     if isinstance(item, FunctionType):
         used = [item.__globals__.get(name) for name in item.__code__.co_names]
@@ -44,7 +44,7 @@ def _hashed(item: Any) -> Any:
     return [_hashed(inner) for inner in item] if isinstance(item, tuple | list) else item
 
 
-def options_digest(given: Mapping[str, Any]) -> str:
+def options_digest(given: Mapping[str, object]) -> str:
     """A checkpoint's hash of these options. One that did not exist then makes it match nothing."""
     return digest(_hashed(value) for value in {**_OPTIONS, **given}.values())
 

@@ -7,7 +7,7 @@ own summary, audit included, over blocks of features.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -89,14 +89,16 @@ def _solve(job: Job, gaps: bool) -> Solution:
     return Solution(Spectrum(singular**2, vectors, "gram", precision), scaling)
 
 
-def _left_vectors(job: Job, rows: int, run: Callable[..., Any]) -> tuple[Array, str]:
+def _left_vectors(
+    job: Job, rows: int, run: Callable[..., tuple[Columns, Scaling]]
+) -> tuple[Array, str]:
     """The leading eigenvectors of the Gram matrix, as columns."""
     problem, options = job.problem, job.options
     count = min(rows, options.count(min(rows, problem.width)))
     plain = ModelOptions(options.share or count, center=False, ddof=0)
     single = problem.float32_allowed and job.estimate.budget.large
     found = covariance.audited(
-        lambda name, trial: run(name, trial, None)[0].gram,
+        lambda name, trial: cast(Accumulator, run(name, trial, None)[0].gram),
         lambda data: Scaling.of(data, plain, None),
         Float32Trial(count, options.share, problem.width, False, None) if single else None,
         plain,

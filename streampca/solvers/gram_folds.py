@@ -1,7 +1,7 @@
 """What the Gram solver does with each block of features."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -76,10 +76,11 @@ class Columns:
     loadings: tuple[Array, ...] = ()
 
     def __post_init__(self) -> None:
-        self.standardise: Any = None
+        self.standardise: Standardiser | None = None
         self.left: Array | None = None
 
     def update(self, block: Block, space: Workspace) -> None:
+        assert self.standardise
         values, moments = self.standardise(block, space)
         self.pieces += (moments,)
         if self.gram:

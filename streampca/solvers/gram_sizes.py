@@ -1,5 +1,6 @@
 """How the Gram solver reads features, and what that costs."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from ..errors import MemoryLimitError, OptionError
@@ -44,11 +45,9 @@ def estimate(problem: Problem) -> Estimate:
     what = f"the gram solver, for {rows:,} samples of {width:,} features,"
     routes = []
     if transposed := transposed_source(problem):
-        try:
+        with suppress(MemoryLimitError):
             budget = choose_budget(RowScan(transposed), demand, machine, what)
             routes.append((decodings(RowScan(transposed), budget), budget, (0, 0)))
-        except MemoryLimitError:
-            pass
     if not routes or routes[0][0] > 1:
         try:
             routes.append(_gathering(problem, demand, what))
@@ -69,13 +68,8 @@ def _gathering(
     rows, width, source, machine = problem.rows, problem.width, problem.source, problem.machine
     block = min(width, max(dense.SLAB_ROWS, 2**19 // rows))
     whole = source.stored_values * source.dtype.itemsize if isinstance(source, LazySource) else 0
-    demand = replace(
-        demand,
-        scratch=demand.scratch + 20 * block * rows + whole,
-        per_value=0,
-        rows=1,
-        single_lane=True,
-    )
+    scratch = demand.scratch + 20 * block * rows + whole
+    demand = replace(demand, scratch=scratch, per_value=0, rows=1, single_lane=True)
     budget = choose_budget(problem.scan, demand, machine, what)
     lanes = machine.total_threads if machine.client and not whole else 1
     ceiling = machine.worker_memory if machine.client else machine.memory
@@ -88,11 +82,6 @@ def _gathering(
         raise too_little_memory(what, budget.memory + sharers * each * least, ceiling)
     bands = ceil_div(width, band)
     band, lanes = ceil_div(width, bands), min(lanes, bands)
-    gathering = replace(
-        budget,
-        lanes=lanes,
-        spans=lanes,
-        limits=Limits(block, band),
-        memory=budget.memory + sharers * each * band,
-    )
+    limits, memory = Limits(block, band), budget.memory + sharers * each * band
+    gathering = replace(budget, lanes=lanes, spans=lanes, limits=limits, memory=memory)
     return bands * decodings(problem.scan, budget), gathering, budget.limits

@@ -51,11 +51,10 @@ def estimate(problem: Problem) -> Estimate:
         seconds, kept, stack, 0, shared=stream_bytes, solve=solve + stream_bytes, rows=64
     )
     budget = problem.budget(demand, "incremental")
-    passes = decodings(problem.scan, budget) * (1 + surveys)
+    steps = 1 + surveys
+    passes = steps * decodings(problem.scan, budget)
     seconds += passes * problem.source.seconds_per_pass
-    return Estimate(
-        "incremental", budget, passes, seconds, demand.peak(budget), (size,), 1 + surveys
-    )
+    return Estimate("incremental", budget, passes, seconds, demand.peak(budget), (size,), steps)
 
 
 def new_summary(problem: Problem) -> LowRank:

@@ -1,7 +1,7 @@
 """What a solver is given, and the passes that all of them share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -15,11 +15,10 @@ from ..passes.runner import Runner
 from ..passes.tasks import Budget
 from ..sources.features import Features
 from ..sources.scans import RowScan
-from ..sources.source import Source
 from ..summaries.accumulator import Accumulator
 from ..summaries.moments import Variances
 from ..summaries.statistics import Statistics
-from .scaling import Scaling, finite_factor
+from .scaling import Scaling
 from .spectrum import Spectrum
 
 # The cost model, in seconds of one core. Only the ratios matter, and they are fixed: a choice that
@@ -36,10 +35,8 @@ VECTOR_BYTES = 8 * 24  # for each feature, in the moments, scaling and model
 def eigen_seconds(size: int, count: int, cores: int) -> float:
     if uses_full_decomposition(size, count):
         return 2.2e-10 * size**3
-    return min(
-        cores * 6e-11 * size**3,
-        (3e-8 + 1.2e-9 * count) * size**2 if count <= size // 12 else np.inf,
-    )
+    iterating = (3e-8 + 1.2e-9 * count) * size**2 if count <= size // 12 else np.inf
+    return min(cores * 6e-11 * size**3, iterating)
 
 
 def eigen_bytes(size: int, count: int) -> int:
@@ -58,29 +55,15 @@ class Problem:
     float32_allowed: bool = True
     streamed: bool = False  # whether the data is one batch of a stream, which is read once
 
-    @property
-    def source(self) -> Source:
-        return self.scan.source
-
-    @property
-    def factor(self) -> np.ndarray | None:
-        return finite_factor(self.features.factor)
-
-    @property
-    def rows(self) -> int:
-        """A guess, if the length is unknown."""
-        rows = self.source.shape[0]
-        return 10**6 if rows is None else max(1, rows)
-
-    @property
-    def width(self) -> int:
-        targets = self.scan.sides.get("y")
-        return self.features.width + (targets.shape[1] if targets else 0)
-
-    @property
-    def count(self) -> int:
+    def __post_init__(self) -> None:
+        self.source, options, factor = self.scan.source, self.options, self.features.factor
+        rows, targets = self.source.shape[0], self.scan.sides.get("y")
+        self.rows = 10**6 if rows is None else max(1, rows)  # a guess, if the length is unknown
+        self.width = self.features.width + (targets.shape[1] if targets else 0)
         most = self.width if self.streamed else min(self.rows, self.width)
-        return min(most, GUESSED_COMPONENTS if self.options.share else self.options.count(most))
+        self.count = min(most, GUESSED_COMPONENTS if options.share else options.count(most))
+        # What a pass multiplies by. `Scaling` refuses a NaN unless its feature turns out unused.
+        self.factor = None if factor is None else np.nan_to_num(factor)
 
     @property
     def values(self) -> float:
@@ -99,22 +82,17 @@ class Problem:
 
     @property
     def model_bytes(self) -> int:
-        return (
-            8 * self.count * (2 * self.width + self.features.total)
-            + VECTOR_BYTES * self.features.total
-        )
+        total = self.features.total
+        return 8 * self.count * (2 * self.width + total) + VECTOR_BYTES * total
 
     def budget(self, demand: Demand, solver: str) -> Budget:
         what = f"the {solver} solver, for {self.count} components of {self.width:,} features,"
         return choose_budget(self.scan, demand, self.machine, what)
 
     def survey_budget(self, per_value: int = 8) -> Budget:
-        demand = Demand(
-            3 * SWEEP * self.values, 64 * self.width, VECTOR_BYTES * self.width, per_value, rows=1
-        )
-        return choose_budget(
-            self.scan, demand, self.machine, f"a pass over {self.width:,} features"
-        )
+        width, seconds = self.width, 3 * SWEEP * self.values
+        demand = Demand(seconds, 64 * width, VECTOR_BYTES * width, per_value, rows=1)
+        return choose_budget(self.scan, demand, self.machine, f"a pass over {width:,} features")
 
 
 class Estimate(NamedTuple):
@@ -147,17 +125,12 @@ class Job:
     problem: Problem
     estimate: Estimate
     runner: Runner
-    scan: RowScan = field(init=False)
     unclipped: Scaling | None = None
     _seen: Scaling | None = None
     _stage: str = ""
 
     def __post_init__(self) -> None:
-        self.scan = self.problem.scan
-
-    @property
-    def options(self) -> ModelOptions:
-        return self.problem.options
+        self.scan, self.options = self.problem.scan, self.problem.options
 
     def folding(self, make: Callable[[], Variances]) -> Callable[[], Accumulator]:
         return partial(_accumulator, make, self.options.missing)
@@ -165,9 +138,8 @@ class Job:
     def accumulate(
         self, name: str, make: Callable[[], Variances], budget: Budget | None = None
     ) -> Accumulator:
-        return self.runner.fold(
-            self.named(name), self.scan, self.folding(make), budget or self.estimate.budget
-        )
+        budget = budget or self.estimate.budget
+        return self.runner.fold(self.named(name), self.scan, self.folding(make), budget)
 
     def named(self, name: str) -> str:
         """A checkpoint entry's name, which tells passes over filled data from the others."""
@@ -195,10 +167,8 @@ class Job:
 
     def start_filling(self) -> None:
         """Find each feature's mean over the values that it has, and from now on fill gaps."""
-        scan = self.problem.scan
-        moments = self.runner.fold(
-            "means", scan, Statistics, self.problem.survey_budget(48)
-        ).variances.moments
+        scan, budget = self.problem.scan, self.problem.survey_budget(48)
+        moments = self.runner.fold("means", scan, Statistics, budget).variances.moments
         fill = np.where(np.greater(moments.weight, 0), moments.mean, np.nan)
         self.scan = replace(scan, steps=replace(scan.steps, fill=fill))
         self.unclipped, self._seen, self._stage = None, None, "filled "

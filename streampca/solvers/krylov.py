@@ -65,16 +65,12 @@ class _Operator:
             return np.multiply(product, self.multiplier, order="C")
 
     def on_sample(self, block: Array, single: bool) -> Array | None:
-        job = self.job
-        data = job.runner.sample(
-            job.scan, job.folding(self._make(block, single)), job.estimate.budget, SAMPLE_SHARE
-        )
-        product = self._product(data, block) if len(data.summary.squares) else None
-        return (
-            product
-            if product is not None and np.isfinite(product).all() and np.abs(product).max() > 1e-100
-            else None
-        )
+        job, make = self.job, self.job.folding(self._make(block, single))
+        data = job.runner.sample(job.scan, make, job.estimate.budget, SAMPLE_SHARE)
+        if not len(data.summary.squares):
+            return None
+        product = self._product(data, block)
+        return product if np.isfinite(product).all() and np.abs(product).max() > 1e-100 else None
 
     def __call__(self, block: Array, single: bool, step: int) -> Array:
         data = self.job.accumulate(f"step {step}", self._make(block, single))
@@ -129,11 +125,8 @@ def _grow(job: Job, state: State, count: int) -> None:
     needed = job.estimate.memory - job.estimate.budget.cache_bytes
     needed += 8 * (width + 3 * capacity) * capacity + 24 * width * count
     if needed > job.problem.machine.memory:
-        raise too_little_memory(
-            f"explaining {job.options.share} of the variance, with {count} or more components,",
-            needed,
-            job.problem.machine.memory,
-        )
+        what = f"explaining {job.options.share} of the variance, with {count} or more components,"
+        raise too_little_memory(what, needed, job.problem.machine.memory)
     job.runner.release_cache()
     job.estimate = job.estimate._replace(budget=replace(job.estimate.budget, cache_bytes=0))
     state.subspace = replace(
@@ -145,7 +138,6 @@ def _grow(job: Job, state: State, count: int) -> None:
 
 def solve(job: Job) -> Solution:
     options, runner, operator = job.options, job.runner, _Operator(job)
-    tolerance = options.tol or TOLERANCE
     first_rng = np.random.default_rng(options.random_state)
     state: State = runner.recall(job.named("krylov")) or _start(job, operator, first_rng)
     runner.remember(job.named("krylov"), state)
@@ -164,18 +156,17 @@ def solve(job: Job) -> Solution:
             state.block = state.block[:0].copy()
             rows = len(product)
             del product
-            solution = _advance(job, state, scaling, rows, tolerance, rng)
-            if solution:
+            if solution := _advance(job, state, scaling, rows, rng):
                 return solution
         runner.remember(job.named("krylov"), state, forget=[job.named(f"step {state.step - 1}")])
 
 
 def _advance(
-    job: Job, state: State, scaling: Scaling, rows: int, tolerance: float, rng: np.random.Generator
+    job: Job, state: State, scaling: Scaling, rows: int, rng: np.random.Generator
 ) -> Solution | None:
     """The answer if it is good enough or the passes are spent; otherwise, set up the next step."""
     subspace, width, last = state.subspace, job.problem.width, state.step >= job.options.max_passes
-    ritz = subspace.ritz()
+    ritz, tolerance = subspace.ritz(), job.options.tol or TOLERANCE
     needed = wanted(np.maximum(ritz.values, 0), job.options, scaling)
     count = min(needed, subspace.size)
     allowed = tolerance * np.maximum(ritz.values[:count], VALUE_FLOOR * ritz.values[0])

@@ -58,17 +58,9 @@ def _estimate(problem: Problem, block: int, capacity: int) -> Estimate:
     memory = demand.peak(budget)
     spare = replace(machine, memory=machine.memory - (memory - budget.memory))
     budget, decodes = with_cache(budget, problem.scan, spare), decodings(problem.scan, budget)
-    passes = (EXPECTED_STEPS + needs_survey(problem)) * decodes
-    seconds = _seconds(problem, block, capacity, budget)
-    return Estimate(
-        "krylov",
-        budget,
-        passes,
-        seconds,
-        memory + budget.cache_bytes,
-        (block, capacity),
-        passes / decodes,
-    )
+    steps = EXPECTED_STEPS + needs_survey(problem)
+    seconds, memory = _seconds(problem, block, capacity, budget), memory + budget.cache_bytes
+    return Estimate("krylov", budget, steps * decodes, seconds, memory, (block, capacity), steps)
 
 
 def estimate(problem: Problem) -> Estimate:
@@ -86,12 +78,7 @@ def estimate(problem: Problem) -> Estimate:
 
     def slowness(each: Estimate) -> tuple[float, ...]:
         budget, cramped = each.budget, each.sizes[1] < min(width, 4 * ample)
-        return (
-            each.passes,
-            -budget.lanes * budget.threads,
-            cramped,
-            -budget.lanes,
-            -budget.limits.block_rows,
-        )
+        threads = budget.lanes * budget.threads
+        return each.passes, -threads, cramped, -budget.lanes, -budget.limits.block_rows
 
     return min(found, key=slowness)

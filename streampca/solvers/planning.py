@@ -25,12 +25,22 @@ class Plan:
 
     Attributes
     ----------
-    solver, reason : the solver, and why
-    passes : how many times the data is expected to be read
-    memory : an upper bound, in bytes, on what the fit adds to one process
-    ceiling : the `memory` option, in bytes
-    refinement_memory : what the extra pass takes that variances below 1e-9 of the largest need,
-        if that is more than `memory`; else 0
+    data : str
+        The data's name.
+    shape : tuple
+        (n, d), where n is None while unknown.
+    solver, reason : str
+        The solver, and why.
+    passes : float
+        How many times the data is expected to be read.
+    memory, ceiling : int
+        An upper bound on the bytes that the fit adds to one process, and the `memory`
+        option.
+    workers : str
+        What it would run on.
+    refinement_memory : int
+        What the extra pass takes that variances below 1e-9 of the largest need, if that is
+        more than `memory`; else 0.
     """
 
     data: str
@@ -148,15 +158,6 @@ def plan_of(problem: Problem) -> Plan:
     # Few fits need it, so it counts only where it leaves the bound close to the usual truth.
     if refinement <= min(1.25 * memory, machine.memory):
         memory, refinement = max(memory, refinement), 0
-    passes, source = estimate.passes + bool(options.clip) + fills, problem.source
-    return Plan(
-        source.name,
-        source.shape,
-        estimate.solver,
-        reason,
-        passes,
-        memory,
-        machine.memory,
-        workers,
-        refinement,
-    )
+    passes, data = estimate.passes + bool(options.clip) + fills, problem.source
+    solver, ceiling = estimate.solver, machine.memory
+    return Plan(data.name, data.shape, solver, reason, passes, memory, ceiling, workers, refinement)

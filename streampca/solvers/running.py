@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import fields
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,10 +21,12 @@ from ..sources.source import Source
 from ..sources.steps import Steps
 from ..storage.atomic import check_target, local_path
 from . import format_1
-from .job import Job, Problem
+from .job import Job, Problem, Solution
 from .planning import SOLVERS, check_width, choose
 from .scaling import check_size
 from .schema import SCHEMA
+
+T = TypeVar("T")
 
 
 def define_problem(
@@ -62,9 +64,8 @@ def _checkpoint(problem: Problem, run: RunOptions) -> Checkpoint | None:
     }
     del given["max_passes"]  # a fit that ran out of passes may go on
     # By keyword and without defaults, so that a new option orphans no checkpoint.
-    defaults = {each.name: each.default for each in fields(ModelOptions)} | {
-        "float32_allowed": True
-    }
+    defaults: dict[str, object] = {each.name: each.default for each in fields(ModelOptions)}
+    defaults["float32_allowed"] = True
     changed = {
         name: value
         for name, value in sorted(given.items())
@@ -86,10 +87,14 @@ def _checkpoint(problem: Problem, run: RunOptions) -> Checkpoint | None:
     )
 
 
-def solve_with_gaps(job: Job, solve: Callable[[Job], Any]) -> Any:
+def solve_as_planned(job: Job) -> Solution:
+    return SOLVERS[job.estimate.solver].solve(job)
+
+
+def _solve_with_gaps(job: Job, solve: Callable[[Job], T]) -> T:
     """Filling gaps takes a pass for the means, which is made only once a gap is met."""
 
-    def attempt() -> Any:
+    def attempt() -> T:
         if job.options.clip:
             job.start_clipping()
         return solve(job)
@@ -105,18 +110,14 @@ def solve_with_gaps(job: Job, solve: Callable[[Job], Any]) -> Any:
 
 
 def run_job(
-    problem: Problem,
-    run: RunOptions,
-    solve: Callable[[Job], Any] | None = None,
-    solver: str | None = None,
-) -> tuple[Any, Job]:
+    problem: Problem, run: RunOptions, solve: Callable[[Job], T], solver: str | None = None
+) -> tuple[T, Job]:
     """Plan, and make the passes. A resumed fit keeps the solver that it began with."""
     machine, rows, checkpoint = problem.machine, problem.source.shape[0], _checkpoint(problem, run)
     begun_with = checkpoint.read("solver") if checkpoint else None
     estimate, _ = choose(problem, solver or begun_with)
-    options = problem.options
-    passes = estimate.steps + bool(options.clip)
-    single_pass = passes == 1 and options.missing != "mean"
+    passes = estimate.steps + bool(problem.options.clip)
+    single_pass = passes == 1 and problem.options.missing != "mean"
     with (
         Progress(run.progress, None if rows is None else rows * passes) as progress,
         blas_threads(machine.cores) if machine.cores < usable_cores() else nullcontext(),
@@ -124,7 +125,7 @@ def run_job(
         job = Job(problem, estimate, Runner(machine, progress, checkpoint, single_pass))
         job.runner.remember("solver", estimate.solver)
         try:
-            result = solve_with_gaps(job, solve or SOLVERS[estimate.solver].solve)
+            result = _solve_with_gaps(job, solve)
         except GapError as error:
             raise GapError(f"{error}{problem.source.gap_note}") from None
     job.runner.release_cache()

@@ -17,11 +17,6 @@ class TooFewRowsError(NotFittedError, DataError):
     """There are not enough rows for the variances or components asked for."""
 
 
-def finite_factor(factor: Array | None) -> Array | None:
-    """What a pass multiplies by. `Scaling` refuses a NaN unless its feature turns out unused."""
-    return None if factor is None else np.nan_to_num(factor)
-
-
 def _checked_factor(factor: Array | None, used: Array) -> Array | float:
     if factor is None:
         return 1.0
@@ -92,12 +87,11 @@ class Scaling:
             raise TooFewRowsError(
                 'every sample has gaps, so missing="drop_samples" leaves none; try missing="mean"'
             )
-        check_size(options, data.rows, divisor, int(used.sum()))
+        check_size(options, data.rows, divisor, int(np.count_nonzero(used)))
         squares = np.where(used, np.maximum(data.summary.squares, 0), 0)
         mean = np.where(used, moments.mean, 0)
         var = squares / divisor
         scale = np.sqrt(np.where(var > 0, var, 1)) if options.scale else np.ones(len(var))
-        multiplier = used / scale * _checked_factor(factor, used)
         centred = used & options.center
         scaling = cls(
             rows=data.rows,
@@ -107,7 +101,7 @@ class Scaling:
             mean=mean,
             var=var,
             scale=scale,
-            multiplier=multiplier,
+            multiplier=used / scale * _checked_factor(factor, used),
             shift=np.where(centred, moments.shift, 0),
             remainder=np.where(centred, moments.remainder, 0),
             uncentred=np.where(centred, 0, np.sqrt(weight) * mean),

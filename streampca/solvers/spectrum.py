@@ -7,24 +7,22 @@ import numpy as np
 from ..options import ModelOptions
 from .scaling import Scaling
 
-Array = np.ndarray
-
 ONE_PASS_RESOLUTION = 1e-13  # of λ₁: below this, an eigenvalue of a float64 scatter is rounding
 
 
 class Spectrum(NamedTuple):
     """A solver's answer: leading eigenpairs of the scatter in the scaled space."""
 
-    values: Array  # largest first; may be more than are wanted
-    vectors: Array  # rows, over the chosen features; at least as many as are wanted, or as exist
+    values: np.ndarray  # largest first; may be more than are wanted
+    vectors: np.ndarray  # rows, over the chosen features; at least those wanted, or all there are
     solver: str
     precision: str = "float64"
     bound: float = 0.0
-    residuals: Array | None = None
+    residuals: np.ndarray | None = None
     resolution: float = ONE_PASS_RESOLUTION
 
 
-def wanted(values: Array, options: ModelOptions, scaling: Scaling) -> int:
+def wanted(values: np.ndarray, options: ModelOptions, scaling: Scaling) -> int:
     """How many components to return. More than len(values) if those do not reach the share."""
     most = options.count(scaling.available)
     if options.share is None:

@@ -67,7 +67,7 @@ def test_few_scores_are_points(named, wrap):
 
 
 def test_many_scores_are_a_density_read_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr(plot, "ROWS_AT_ONCE", 7000)
+    monkeypatch.setattr(plot.scatter, "ROWS_AT_ONCE", 7000)
     values = planted(30_000, 3)
     values[:7001] = np.nan
     np.save(tmp_path / "scores.npy", values)
@@ -77,7 +77,7 @@ def test_many_scores_are_a_density_read_in_pieces(tmp_path, monkeypatch):
 
 
 def test_thinned_points_keep_their_colours(monkeypatch):
-    monkeypatch.setattr(plot, "MOST_POINTS", 100)
+    monkeypatch.setattr(plot.scatter, "MOST_POINTS", 100)
     values = planted(1000, 2)
     ax = plot.scores(values, color=values.sum(axis=1)).axes[0]
     points = ax.collections[0]
@@ -93,7 +93,7 @@ def test_names_stay_text(named):
 def test_bars_show_the_largest_loadings():
     pca = streampca.fit(pd.DataFrame(planted(100, 60)).add_prefix("g"), 2)
     (ax,) = plot.loadings(pca, 1).axes
-    largest = np.argsort(-np.abs(pca.components_[1]))[: plot.MOST_BARS]
+    largest = np.argsort(-np.abs(pca.components_[1]))[: plot.panels.MOST_BARS]
     assert [tick.get_text() for tick in ax.get_yticklabels()] == [f"g{at}" for at in largest]
     np.testing.assert_allclose([bar.get_width() for bar in ax.patches], pca.components_[1, largest])
 

@@ -119,10 +119,6 @@ class StreamingPCA(Attributes):
         model, features = self._snapshot()
         return self._of(Fitted(features, 0.0, model), self._options)
 
-    def _open(self, data: Data, reading: ReadOptions, name: str = "the array") -> Source | Batches:
-        expected = self._fitted.features.labels if self._fitted else None
-        return open_data(data, Request(reading, expected), name)
-
     @documented(FitKeywords)
     def fit(self, data: Data, **options: Unpack[FitKeywords]) -> Self:
         """Fit afresh. If that fails, the model is as it was.
@@ -200,8 +196,9 @@ class StreamingPCA(Attributes):
             )
         with self._feeding:
             reading, run = split_call(options, FitKeywords)
-            opened = self._open(data, reading, "the batch")
             fitted, space = self._fitted, self._space
+            expected = fitted.features.labels if fitted else None
+            opened = open_data(data, Request(reading, expected), "the batch")
             draft = streams.with_rows(fitted, opened, self._options, reading, run, space)
             with self._reading:
                 self._fitted = draft
@@ -261,7 +258,7 @@ class StreamingPCA(Attributes):
             return apply(rows, data, self._seen.features.labels, out, overwrite, options)
         _refuse_labelled_file(out)
         reading, run = split_call(options, PassKeywords)
-        opened = self._open(data, reading)
+        opened = open_data(data, Request(reading, self._seen.features.labels))
         return labelled.scores(map_rows(rows, opened, run, None), opened)
 
     @documented(FitKeywords)

@@ -134,7 +134,7 @@ _DEVICE = Check('"cpu": streampca has no GPU kernels', "cpu".__eq__, str)
 
 class _Components(TypedDict, total=False):
     n_components: Annotated[
-        Components, Option("auto", "k, the number to keep; auto is min(n, d, 50).", _COMPONENTS)
+        Components, Option("auto", "How many to keep (k); auto is min(n, d, 50).", _COMPONENTS)
     ]
 
 
@@ -211,7 +211,7 @@ class _Resources(TypedDict, total=False):
 
 
 class _Weights(TypedDict, total=False):
-    sample_weight: Annotated[Data, Option(None, "A weight for each sample; 3 counts it thrice.")]
+    sample_weight: Annotated[Data, Option(None, "Each sample's weight; 3 counts it 3 times.")]
 
 
 class _Fitting(_Weights, total=False):

@@ -221,6 +221,7 @@ def regress(
     of_y = Scaling.of(outputs, ModelOptions(None, center=model.center, ddof=0), None)
     of_x.check_finite()
     of_y.check_finite()
+    assert isinstance(data.summary, Covariance)
     cross = data.summary.scatter[:width, width:] + np.outer(of_x.uncentred, of_y.uncentred)
     coef, explained, rank = _solve(inputs, of_x, cross, model, source.rounding)
     unexplained = np.maximum(of_y.energy - explained, 0)

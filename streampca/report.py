@@ -12,8 +12,12 @@ from .estimator import StreamingPCA
 from .options import Data, PathLike
 from .outputs import display
 from .plot.scatter import open_scores
-from .plot.style import Figure
 from .storage.atomic import check_target, local_path, replacing
+
+# isort: split
+# After `plot`, which says how to install matplotlib.
+from matplotlib import rc_context
+from matplotlib.figure import Figure
 
 SHOWN_LOADINGS = 6
 SHOWN_VARIANCES = 12
@@ -50,8 +54,6 @@ def _text(value: object) -> str:
 
 def _picture(description: str, draw: Callable[[Figure], object]) -> str:
     """As SVG with real text, which the browser can set in any script."""
-    from matplotlib import rc_context  # `plot` has said how to install it
-
     figure, svg = Figure(figsize=(5.6, 3.8), layout="constrained"), io.BytesIO()
     settings = {"svg.fonttype": "none", "svg.hashsalt": "streampca"}
     with rc_context(settings), warnings.catch_warnings():

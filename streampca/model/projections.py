@@ -115,18 +115,19 @@ class Reconstruction:
     """From scores back to features. A feature whose factor is zero comes back as its centre."""
 
     def __init__(self, model: Model) -> None:
-        self.width, self.spread = len(model.shift), _reciprocal(model.whitening)
+        self.width = len(model.shift)
         # The centre is a last row, which a column of ones adds within the product.
-        self.basis = np.empty((len(self.spread) + 1, self.width))
+        self.basis = np.empty((len(model.components) + 1, self.width))
         np.multiply(model.components, _reciprocal(model.multiplier), out=self.basis[:-1])
+        self.basis[:-1] *= _reciprocal(model.whitening)[:, None]
         self.basis[-1] = np.where(model.feature_mask, model.shift + model.remainder, np.nan)
 
     def __call__(self, block: Block, space: Workspace) -> Array:
         if not blocks.all_finite(block.data):
             block.refuse_infinity()
         scores = np.ones((len(block), len(self.basis)))
-        np.multiply(blocks.to_dense(block.data), self.spread, out=scores[:, :-1])
-        out = space.buffer("reconstruction", (len(block), self.width))
+        scores[:, :-1] = blocks.to_dense(block.data)
+        out = space.buffer("reconstruction", (len(scores), self.width))
         return np.matmul(scores, self.basis, out=out)
 
 

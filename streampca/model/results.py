@@ -117,17 +117,16 @@ class Model:
         passes: float,
         absent_chunks: int,
     ) -> "Model":
-        count, divisor = wanted(spectrum.values, options, scaling), scaling.divisor
-        available = scaling.available
+        count = wanted(spectrum.values, options, scaling)
+        divisor, available = scaling.divisor, scaling.available
         known = np.maximum(spectrum.values[:available], 0)
         values = np.zeros(count)
         values[: len(known)] = known[:count]
         components = _orthonormal(spectrum.vectors, count, scaling)
         _fix_signs(components)
         total, variances = scaling.energy.sum(), values / divisor
-        exact = not spectrum.bound and len(known) >= min(
-            available, np.count_nonzero(scaling.active)
-        )
+        rank = min(available, int(np.count_nonzero(scaling.active)))
+        exact = not spectrum.bound and len(known) >= rank
         rest = known[count:].sum() if exact else max(0.0, total - values.sum())
         noise = float(rest / divisor / (available - count)) if available > count else 0.0
         whitening = np.ones(count)

@@ -39,12 +39,8 @@ LARGEST_VALUE = 1e150
 def _begin(source: Source, options: ModelOptions, reading: ReadOptions, run: RunOptions) -> Fitted:
     """An empty model for streams like `source`."""
     problem = define_problem(source, options, reading, run, streamed=True)
-    summary = _solver(choose(problem)[0].solver).new_summary(problem)
+    summary = cast(StreamSolver, SOLVERS[choose(problem)[0].solver]).new_summary(problem)
     return Fitted(detached(problem.features), 0.0, state=Accumulator(summary, options.missing))
-
-
-def _solver(name: str) -> StreamSolver:
-    return cast(StreamSolver, SOLVERS[name])
 
 
 def continuable(fitted: Fitted, options: ModelOptions, action: str) -> Accumulator:
@@ -215,7 +211,7 @@ def solved(fitted: Fitted, options: ModelOptions) -> Model:
         state = fitted.state.finished()
         scaling = Scaling.of(state, options, fitted.features.factor)
         scaling.check_finite()
-        solver = _solver(str(solver_settings(state)["solver"]))
+        solver = cast(StreamSolver, SOLVERS[str(solver_settings(state)["solver"])])
         spectrum = solver.spectrum(state.summary.continuable(), scaling, options)
         features, epsilon, absent = fitted.features, fitted.epsilon, fitted.absent_chunks
         fitted.model = Model.of(spectrum, scaling, features, options, epsilon, 1.0, absent)

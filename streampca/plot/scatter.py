@@ -110,8 +110,8 @@ def _components_in(source: Source, pca: StreamingPCA | None) -> list[int]:
     limit = math.inf if pca is None else pca.n_components_
     if len({at for at in numbers if isinstance(at, int) and 0 <= at < limit}) < width:
         raise DataError(
-            f"the scores have {dims[0]}={shortened(numbers, 60)}; these must be distinct indices of "
-            f"components, from 0{'' if pca is None else f' to {limit - 1}'}"
+            f"the scores have {dims[0]}={shortened(numbers, 60)}; these must be distinct indices "
+            f"of components, from 0{'' if pca is None else f' to {limit - 1}'}"
         )
     return numbers
 

@@ -164,9 +164,8 @@ def _refined(job: Job, summary: Covariance, scaling: Scaling) -> Spectrum:
     assert isinstance(data.summary, RotatedCovariance)
     size = len(rotation)
     factor, pivots, rank, _ = dpstrf(data.summary.rotated.scatter[:size, :size], tol=0.0)
-    rows = np.vstack(
-        [np.triu(factor[:rank])[:, np.argsort(pivots)], scaling.uncentred @ basis[:, :size]]
-    )
+    factor = np.triu(factor[:rank])[:, np.argsort(pivots)]
+    rows = np.vstack([factor, scaling.uncentred @ basis[:, :size]])
     del data, factor, make, basis
     singular, vectors = singular_rows(rows)
     vectors = vectors[: wanted(singular**2, job.options, scaling)] @ rotation
@@ -222,7 +221,7 @@ def solve(job: Job) -> Solution:
         trial = Float32Trial(count, options.share, problem.rows, options.scale, problem.factor)
 
     def accumulate(name: str, trial: Float32Trial | None) -> Accumulator:
-        job.forget_data()  # a pass that failed its audit is nothing to compare with
+        job.seen = None  # a pass that failed its audit is nothing to compare with
         return job.accumulate(name, partial(Covariance, trial=trial))
 
     # BLAS threads gain nothing on a small matrix, and go on spinning after it.

@@ -1,7 +1,7 @@
 """What format 1 of model files and checkpoints did differently, turned into today's form."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -44,9 +44,10 @@ def _hashed(item: object) -> object:
     return [_hashed(inner) for inner in item] if isinstance(item, tuple | list) else item
 
 
-def options_digest(given: Mapping[str, object]) -> str:
-    """A checkpoint's hash of these options. One that did not exist then makes it match nothing."""
-    return digest(_hashed(value) for value in {**_OPTIONS, **given}.values())
+def identity(data: Iterable[object], given: Mapping[str, object]) -> dict[str, str]:
+    """A checkpoint's hashes. An option that did not exist then makes them match nothing."""
+    options = (_hashed(value) for value in {**_OPTIONS, **given}.values())
+    return {"data": digest(data), "options": digest(options)}
 
 
 def state_tree(flat: Mapping[str, Any], missing: str) -> dict[str, Any]:

@@ -26,12 +26,6 @@ def sketch_size(options: ModelOptions, width: int) -> int:
     return min(width, max(3 * count, count + AUTO_COMPONENTS))
 
 
-def state_bytes(size: int, width: int) -> int:
-    """The stack, the centred rows on their way into it, the held rows and the truncated factor."""
-    stacks = 5 if size >= width / 3 else 2  # QR, or a Gram matrix as large, takes copies
-    return 8 * width * (stacks * stack_rows(size, width) + 64)
-
-
 def estimate(problem: Problem) -> Estimate:
     width, size = problem.width, sketch_size(problem.options, problem.width)
     surveys = _needs_survey(problem.options, size, width)
@@ -45,7 +39,9 @@ def estimate(problem: Problem) -> Estimate:
     held, kept = stack_rows(size, width), 8 * min(size, width) * width
     seconds = problem.rows * width * (2 * min(held, width) * costs.BLAS_PRODUCT + 4 * costs.SWEEP)
     solve = max(7 * kept, kept + problem.model_bytes)
-    stack = state_bytes(size, width)
+    # The stack, the centred rows on their way into it, the held rows and the truncated factor.
+    stacks = 5 if size >= width / 3 else 2  # QR, or a Gram matrix as large, takes copies
+    stack = 8 * width * (stacks * held + 64)
     stream_bytes = 3 * stack // 2 * problem.streamed  # the state, and its draft
     demand = Demand(
         seconds, kept, stack, 0, shared=stream_bytes, solve=solve + stream_bytes, rows=64
@@ -78,16 +74,14 @@ def spectrum(summary: LowRank, scaling: Scaling, options: ModelOptions) -> Spect
         rows = np.vstack([rows, scaling.uncentred * scaling.multiplier])
     singular, vectors = singular_rows(rows)
     assert summary.size is not None
-    truncates = summary.size < len(scaling.used)
-    if truncates and wanted(singular**2, options, scaling) > summary.size:
+    values, truncates = singular**2, summary.size < len(scaling.used)
+    if truncates and wanted(values, options, scaling) > summary.size:
         raise OptionError(
             f"n_components={options.n_components} takes more than the sketch_size={summary.size} "
             "directions that were kept; fit again with a larger one"
         )
     resolution = ONE_PASS_RESOLUTION if truncates else REFINED_RESOLUTION
-    return Spectrum(
-        singular**2, vectors, "incremental", bound=summary.dropped, resolution=resolution
-    )
+    return Spectrum(values, vectors, "incremental", bound=summary.dropped, resolution=resolution)
 
 
 def solve(job: Job) -> Solution:

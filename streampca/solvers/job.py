@@ -126,7 +126,7 @@ class Job:
     estimate: Estimate
     runner: Runner
     unclipped: Scaling | None = None
-    _seen: Scaling | None = None
+    seen: Scaling | None = None  # from the pass before
     _stage: str = ""
 
     def __post_init__(self) -> None:
@@ -149,20 +149,17 @@ class Job:
         """The scaling from a whole pass, which must agree with that of the pass before."""
         scaling = Scaling.of(data, self.options, self.problem.features.factor, self.unclipped)
         scaling.check_finite()
-        if self._seen:
-            self._seen.check_same_data(scaling, self.problem.source.name)
-        self._seen = scaling
+        if self.seen:
+            self.seen.check_same_data(scaling, self.problem.source.name)
+        self.seen = scaling
         return scaling
-
-    def forget_data(self) -> None:
-        self._seen = None
 
     def survey(self, name: str = "survey") -> Scaling:
         """A pass for the moments alone."""
         return self.scaling(self.accumulate(name, Variances, self.problem.survey_budget()))
 
     def start_clipping(self) -> None:
-        self.unclipped, self._seen = self.survey("unclipped"), None
+        self.unclipped, self.seen = self.survey("unclipped"), None
         self.scan = replace(self.scan, steps=replace(self.scan.steps, bounds=self.unclipped.bounds))
 
     def start_filling(self) -> None:
@@ -171,7 +168,7 @@ class Job:
         moments = self.runner.fold("means", scan, Statistics, budget).variances.moments
         fill = np.where(np.greater(moments.weight, 0), moments.mean, np.nan)
         self.scan = replace(scan, steps=replace(scan.steps, fill=fill))
-        self.unclipped, self._seen, self._stage = None, None, "filled "
+        self.unclipped, self.seen, self._stage = None, None, "filled "
 
 
 class Solver(Protocol):

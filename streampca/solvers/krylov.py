@@ -186,9 +186,8 @@ def _advance(
         if missed is None or last:
             bound = float(ritz.errors[:count].max() + 8 * ritz.noise * state.single)
             precision = "float32" if state.single else "float64"
-            found = Spectrum(
-                ritz.values[:count], vectors, "krylov", precision, bound, ritz.residuals[:count]
-            )
+            values, residuals = ritz.values[:count], ritz.residuals[:count]
+            found = Spectrum(values, vectors, "krylov", precision, bound, residuals)
             return Solution(found, scaling, converged=done and missed is None)
     if noisy or missed is not None:
         block = subspace.vectors(ritz.coordinates[: job.estimate.sizes[0]])

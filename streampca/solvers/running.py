@@ -79,12 +79,7 @@ def _checkpoint(problem: Problem, run: RunOptions) -> Checkpoint | None:
         "options": digest([changed | {"preprocess": steps} if steps else changed]),
     }
     as_given = changed | {"ddof": given["ddof"]}  # format 1 told 1.0 from 1
-    return Checkpoint(
-        path,
-        identity,
-        lambda: {"data": digest(data), "options": format_1.options_digest(as_given)},
-        SCHEMA,
-    )
+    return Checkpoint(path, identity, lambda: format_1.identity(data, as_given), SCHEMA)
 
 
 def solve_as_planned(job: Job) -> Solution:

@@ -92,7 +92,7 @@ def spread(vectors: Array, active: Array) -> Array:
 def spectrum(summary: Covariance, scaling: Scaling, options: ModelOptions) -> Spectrum:
     """Raises `PrecisionError` if the float32 products behind `summary` put a variance in doubt."""
     active = scaling.active
-    size = int(active.sum())
+    size = int(np.count_nonzero(active))
     count = min(size, GUESSED_COMPONENTS if options.share else options.count(scaling.available))
     while True:
         values, vectors = leading_eigenpairs(scaled_scatter(summary, scaling, active), count)
@@ -157,26 +157,19 @@ def _refined(job: Job, summary: Covariance, scaling: Scaling) -> Spectrum:
         rotation = spread(np.linalg.eigh(scaled_scatter(summary, scaling, active))[1].T, active)
         job.runner.remember(job.named("rotation"), rotation)
     basis = dense.padded((rotation * scaling.multiplier).T, np.float64)
-    make = partial(
-        RotatedCovariance,
-        shift=summary.moments.shift,
-        remainder=summary.moments.remainder,
-        basis=basis,
-    )
+    shift, remainder = summary.moments.shift, summary.moments.remainder
+    make = partial(RotatedCovariance, shift=shift, remainder=remainder, basis=basis)
     data = job.accumulate("refined", make, budget)
     job.scaling(data)
     assert isinstance(data.summary, RotatedCovariance)
     size = len(rotation)
     factor, pivots, rank, _ = dpstrf(data.summary.rotated.scatter[:size, :size], tol=0.0)
-    rows = np.vstack(
-        [np.triu(factor[:rank])[:, np.argsort(pivots)], scaling.uncentred @ basis[:, :size]]
-    )
+    factor = np.triu(factor[:rank])[:, np.argsort(pivots)]
+    rows = np.vstack([factor, scaling.uncentred @ basis[:, :size]])
     del data, factor, make, basis
     singular, vectors = singular_rows(rows)
-    count = wanted(singular**2, job.options, scaling)
-    return Spectrum(
-        singular**2, vectors[:count] @ rotation, "covariance", resolution=REFINED_RESOLUTION
-    )
+    vectors = vectors[: wanted(singular**2, job.options, scaling)] @ rotation
+    return Spectrum(singular**2, vectors, "covariance", resolution=REFINED_RESOLUTION)
 
 
 def audited(
@@ -200,10 +193,6 @@ def audited(
     return attempt("exact scatter", None)
 
 
-def _has_few_rows(problem: Problem) -> bool:
-    return problem.source.shape[0] is not None and 3 * problem.rows <= problem.width
-
-
 def _solve_from_rows(job: Job) -> Solution:
     """Through the rows' own small Gram matrix. Their SVD resolves tiny variances without a pass."""
     data = job.accumulate("few rows", LowRank)
@@ -222,8 +211,9 @@ def _solve_from_rows(job: Job) -> Solution:
 
 def solve(job: Job) -> Solution:
     problem, options = job.problem, job.options
+    few_rows = problem.source.shape[0] is not None and 3 * problem.rows <= problem.width
     # A checkpoint of format 1 has begun on the scatter, however few the rows.
-    if _has_few_rows(problem) and not job.runner.recall(job.named("scatter")):
+    if few_rows and not job.runner.recall(job.named("scatter")):
         return _solve_from_rows(job)
     trial = None
     if problem.float32_allowed and job.estimate.budget.large:
@@ -231,7 +221,7 @@ def solve(job: Job) -> Solution:
         trial = Float32Trial(count, options.share, problem.rows, options.scale, problem.factor)
 
     def accumulate(name: str, trial: Float32Trial | None) -> Accumulator:
-        job.forget_data()  # a pass that failed its audit is nothing to compare with
+        job.seen = None  # a pass that failed its audit is nothing to compare with
         return job.accumulate(name, partial(Covariance, trial=trial))
 
     # BLAS threads gain nothing on a small matrix, and go on spinning after it.

@@ -1,7 +1,7 @@
 """What format 1 of model files and checkpoints did differently, turned into today's form."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -18,11 +18,11 @@ _OPTIONS = {
     "missing": "error", "sketch_size": None, "tol": None, "max_passes": None, "random_state": 0,
     "float32_allowed": True,
 }  # fmt: skip
-_NO_WEIGHT: dict[str, Any] = {"weight": 0.0, "mean_weight": 1.0}
+_NO_WEIGHT: dict[str, object] = {"weight": 0.0, "mean_weight": 1.0}
 _CONSTANTS = int | float | str | tuple | np.ndarray | np.generic
 
 
-def _hashed(item: Any) -> Any:
+def _hashed(item: object) -> object:
     """A function was its code and constants. One that uses anything else cannot be recognised."""
     if isinstance(item, FunctionType):
         used = [item.__globals__.get(name) for name in item.__code__.co_names]
@@ -44,9 +44,10 @@ def _hashed(item: Any) -> Any:
     return [_hashed(inner) for inner in item] if isinstance(item, tuple | list) else item
 
 
-def options_digest(given: Mapping[str, Any]) -> str:
-    """A checkpoint's hash of these options. One that did not exist then makes it match nothing."""
-    return digest(_hashed(value) for value in {**_OPTIONS, **given}.values())
+def identity(data: Iterable[object], given: Mapping[str, object]) -> dict[str, str]:
+    """A checkpoint's hashes. An option that did not exist then makes them match nothing."""
+    options = (_hashed(value) for value in {**_OPTIONS, **given}.values())
+    return {"data": digest(data), "options": digest(options)}
 
 
 def state_tree(flat: Mapping[str, Any], missing: str) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from ..sources.features import Features
 from ..storage.atomic import check_target, local_path
 from ..storage.hdf5 import records
 from ..storage.hdf5.records import read_array, write_array
-from ..storage.hdf5.sealed import HDF5_SIGNATURE, first_bytes, reading_sealed, writing_sealed
+from ..storage.hdf5.sealed import HDF5_SIGNATURE, reading_sealed, user_block, writing_sealed
 from ..summaries.accumulator import Accumulator
 from ..summaries.covariance import Covariance
 from ..summaries.low_rank import LowRank, stack_rows
@@ -199,7 +199,7 @@ def is_model_file(path: Path) -> bool:
     import h5py
 
     try:
-        if not (head := first_bytes(path)).startswith(HDF5_SIGNATURE):
+        if not (head := user_block(path)).startswith(HDF5_SIGNATURE):
             return head.startswith(f"{FORMAT} ".encode())
         with h5py.File(path, "r") as file:
             return all(name in file.attrs for name in ("format", "format_version", "input_epsilon"))

@@ -27,7 +27,7 @@ def _seal(handle: BinaryIO, kind: str) -> bytes:
     return f"{kind} crc32 {checksum:08x}\n".encode().ljust(USER_BLOCK, b"\0")
 
 
-def first_bytes(path: Path) -> bytes:
+def user_block(path: Path) -> bytes:
     with open(path, "rb") as handle:
         return handle.read(USER_BLOCK)
 

@@ -39,6 +39,7 @@ from .sources.batches import Batches
 from .sources.building import Request
 from .sources.features import Features
 from .sources.opening import open_data
+from .sources.scans import RowScan
 from .sources.source import Source
 from .sources.steps import Steps
 
@@ -204,16 +205,16 @@ class StreamingPCA(Attributes):
                 self._fitted = draft
         return self
 
-    def _steps_for(self, model: Model, features: Features, source: Source) -> Steps:
+    def _scan_for(self, model: Model, features: Features, source: Source) -> RowScan:
         steps = features.steps(source, self._options.preprocess, model.used_numbers)
         steps.fill = model.mean[model.used] if self._options.missing == "mean" else None
         steps.bounds = None if model.bounds is None else model.bounds[:, model.used]
-        return steps
+        return RowScan(source, steps)
 
     def _projection(self, model: Model, features: Features) -> RowFunction:
         scores = projection_of(model, self._options.missing)
-        steps_for = partial(self._steps_for, model, features)
-        return RowFunction(scores, scores.width, steps_for, "scores", scores.basis.size)
+        scan_for = partial(self._scan_for, model, features)
+        return RowFunction(scores, scores.width, scan_for, "scores", scores.basis.size, model=model)
 
     @documented(PassKeywords)
     def transform(
@@ -347,11 +348,11 @@ class StreamingPCA(Attributes):
         model = self._model
         function, count = reconstruction_of(model), len(model.components)
 
-        def steps_for(source: Source) -> Steps:
-            return Steps(columns=labelled.component_columns(source, count))
+        def scan_for(source: Source) -> RowScan:
+            return RowScan(source, Steps(columns=labelled.component_columns(source, count)))
 
         width, size = function.width, function.basis.size
-        rows = RowFunction(function, width, steps_for, "data", size, input_name="the scores")
+        rows = RowFunction(function, width, scan_for, "data", size, input_name="the scores")
         return apply(rows, scores, labelled.component_labels(count), out, overwrite, options)
 
     @documented(PassKeywords)
@@ -385,8 +386,8 @@ class StreamingPCA(Attributes):
         """
         model, features = self._snapshot()
         function = SquaredDistances(model, self._options.missing)
-        steps_for = partial(self._steps_for, model, features)
-        rows = RowFunction(function, 1, steps_for, "error", 2 * function.basis.size, flat=True)
+        scan_for = partial(self._scan_for, model, features)
+        rows = RowFunction(function, 1, scan_for, "error", 2 * function.basis.size, flat=True)
         return apply(rows, data, self._seen.features.labels, out, overwrite, options)
 
     def get_covariance(self) -> np.ndarray:

@@ -30,11 +30,12 @@ from .sizes import parse_size
 
 Components: TypeAlias = int | float | Literal["auto"] | None
 Data: TypeAlias = Any  # a path, an array, or any other library's object
-Step: TypeAlias = str | Mapping[str, float] | Callable[[Data], Data]
+Step: TypeAlias = str | Mapping[str, Data] | Callable[[Data], Data]
 PathLike: TypeAlias = str | os.PathLike[str]
 Documented = TypeVar("Documented")
 
 AUTO_COMPONENTS = 50
+MEDIAN_TOTAL = {"normalize_total": "median"}
 
 # What other libraries call our options.
 _OTHER_NAMES = {
@@ -86,7 +87,9 @@ def _is_components(k: object) -> bool:
 def _step(step: Step) -> Step:
     if isinstance(step, Mapping) and set(step) == {"normalize_total"}:
         total = step["normalize_total"]
-        _require(_is_between(total, 0), "normalize_total", total, "a positive number")
+        if isinstance(total, str) and total == "median":
+            return MEDIAN_TOTAL
+        _require(_is_between(total, 0), "normalize_total", total, 'a positive number or "median"')
         return {"normalize_total": float(total)}
     known = callable(step) or (isinstance(step, str) and step in ("log1p", "l2"))
     _require(known, "preprocess", step, _STEPS.wanted)
@@ -103,6 +106,15 @@ def _marks(given: object) -> tuple[object, ...]:
     return tuple(np.asarray(mark).tolist() for mark in marks)
 
 
+def _names(given: object) -> object:
+    return tuple(given) if isinstance(given, list) else given
+
+
+def _are_names(names: object) -> bool:
+    listed = names if isinstance(names, tuple) else (names,)
+    return bool(listed) and all(isinstance(name, str) for name in listed)
+
+
 _COMPONENTS = Check(
     'a count of at least 1, a share of the variance between 0 and 1, None or "auto"', _is_components
 )
@@ -113,9 +125,11 @@ _NOT_NEGATIVE = Check("0 or more", lambda v: _is_between(v, -1) and v >= 0)
 _TOLERANCE = Check("0 < tol < 1", lambda v: _is_between(v, 0, 1))
 _STEPS = Check('"log1p", "l2", {"normalize_total": 1e4} or a callable', convert=_steps)
 _FEATURES = Check("a mask, slice, indices, names, or the name of a boolean column of `var`")
-_SAMPLES = Check("a mask, slice, indices, or the name of a boolean column of `obs`")
-_FACTOR = Check("an array of shape (d,), one that broadcasts over the feature axes, or a DataArray")
-_NAME = Check("an array's name", lambda v: isinstance(v, str))
+_SAMPLES = Check("a mask, slice, indices, names, or the name of a boolean column")
+_FACTOR = Check("an array of shape (d,), one that broadcasts, a DataArray, or 'coslat'")
+_NAMES = Check("a name, or a list of names", _are_names, _names)
+_GROUPS = Check('1-D data, or the name of a column or coordinate, such as "time.month"')
+_COVARIATES = Check("1-D data, a column's name, a list of these, or an (n, p) array")
 _MARKS = Check("numbers, or () for none", lambda v: all(isinstance(m, Real) for m in v), _marks)
 _DICT = Check("a dict", lambda v: isinstance(v, Mapping))
 _SIZE = Check('bytes, or text such as "512MB"', convert=parse_size)
@@ -152,13 +166,18 @@ class ModelKeywords(_Variances, total=False):
         Option("auto", "covariance, gram, krylov or incremental; auto goes by the data's size."),
     ]
     center: Annotated[bool, Option(True, "Subtract each feature's mean.")]
-    scale: Annotated[bool, Option(False, "Divide each feature by its standard deviation.")]
+    scale: Annotated[
+        Literal[True, False, "poisson", "binomial"],
+        Option(False, "Divide each feature by its standard deviation, or scale counts or calls."),
+    ]
     whiten: Annotated[bool, Option(False, "Give the scores unit variance.")]
     clip: Annotated[
         float | None, Option(None, "Limit scaled values to ± this, in one more pass.", _POSITIVE)
     ]
     features: Annotated[Data, Option(None, "The features to use; all by default.", _FEATURES)]
     feature_factor: Annotated[Data, Option(None, "Multiplies each feature after scaling.", _FACTOR)]
+    groups: Annotated[Data, Option(None, "Centre each group on its own mean.", _GROUPS)]
+    covariates: Annotated[Data, Option(None, "Remove these columns' linear fit.", _COVARIATES)]
     missing: Annotated[
         Literal["error", "mean", "drop_samples", "drop_features"],
         Option("error", "What to do with scattered gaps. Empty samples and features are left out."),
@@ -172,12 +191,27 @@ class ModelKeywords(_Variances, total=False):
 
 
 class ReadKeywords(TypedDict, total=False):
-    dataset: Annotated[str | None, Option(None, "The array to read in a file of several.", _NAME)]
+    dataset: Annotated[
+        str | Sequence[str] | None,
+        Option(None, "The array to read in a file of several; more go side by side.", _NAMES),
+    ]
     sample_axes: Annotated[
         int | str | Sequence[int | str] | None,
         Option(None, "The axes that index samples, by number or name. The rest are features."),
     ]
     samples: Annotated[Data, Option(None, "The samples to use; all by default.", _SAMPLES)]
+    sel: Annotated[
+        Mapping[str, object] | None,
+        Option(None, "Choose by coordinate on sample and feature axes, as xarray does.", _DICT),
+    ]
+    ids: Annotated[
+        str | Sequence[str] | None,
+        Option(None, "A table's columns that identify samples, and are no features.", _NAMES),
+    ]
+    stack: Annotated[
+        Literal["samples", "features"],
+        Option("samples", "Put several files one after another, or side by side."),
+    ]
     unwritten: Annotated[
         Literal["error", "fill", "skip"],
         Option("error", "Refuse samples that have no stored chunk, read the fill value, or skip."),
@@ -187,8 +221,16 @@ class ReadKeywords(TypedDict, total=False):
         Option(None, "Stored values that mean missing, in place of those a file declares.", _MARKS),
     ]
     join: Annotated[
-        Literal["exact", "override"],
-        Option("exact", "override lets parts differ in variable, units or level, or repeat times."),
+        Literal["exact", "inner", "outer", "override"],
+        Option(
+            "exact",
+            "Keep the features that all stacked files have (inner) or that any has (outer). "
+            "override lets parts differ in variable, units or level, or repeat times.",
+        ),
+    ]
+    absent: Annotated[
+        Literal["error", "zero", "mean"],
+        Option("error", "What stands in for a model's features that the data lacks."),
     ]
     storage_options: Annotated[
         Mapping[str, object] | None,
@@ -282,7 +324,12 @@ class ModelOptions(_record(_Components, ModelKeywords)):  # type: ignore[misc]
         super().__post_init__()
         k, sketch = self.n_components, self.sketch_size
         if self.clip is not None:
-            _require(self.scale, "clip", self.clip, "scale=True too: it limits standardised values")
+            _require(
+                self.scale is True,
+                "clip",
+                self.clip,
+                "scale=True too: it limits standardised values",
+            )
         if sketch and isinstance(k, int):
             _require(sketch >= k, "sketch_size", sketch, f"a count of {k} or more")
 
@@ -306,7 +353,8 @@ class ReadOptions(_record(ReadKeywords)):  # type: ignore[misc]
 
     def of_opening(self) -> list[str]:
         """The given options that cannot be applied to a source that is open already."""
-        later = {"samples", "join", "storage_options", self.unwritten == "skip" and "unwritten"}
+        later = {"samples", "join", "absent", "storage_options"}
+        later |= {"unwritten"} if self.unwritten == "skip" else set()
         return [name for name in self.given() if name not in later]
 
 

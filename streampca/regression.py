@@ -30,8 +30,8 @@ from .solvers.spectrum import ONE_PASS_RESOLUTION, wanted
 from .sources.building import Request
 from .sources.features import Features
 from .sources.opening import open_source
+from .sources.scans import RowScan
 from .sources.source import Source
-from .sources.steps import Steps
 from .summaries.accumulator import Accumulator
 from .summaries.covariance import Covariance
 
@@ -105,12 +105,12 @@ class Regression:
         moments = scaling.shift[used], scaling.remainder[used], scaling.var[used]
         function = Projection(*moments, basis, self._options.missing, self._level)
 
-        def steps_for(source: Source) -> Steps:
+        def scan_for(source: Source) -> RowScan:
             needed = None if mask.all() else np.flatnonzero(mask)
-            return features.steps(source, self._options.preprocess, needed)
+            return RowScan(source, features.steps(source, self._options.preprocess, needed))
 
         flat = self.coef_.ndim == 1
-        rows = RowFunction(function, function.width, steps_for, "prediction", basis.size, flat)
+        rows = RowFunction(function, function.width, scan_for, "prediction", basis.size, flat)
         return apply(rows, data, features.labels, out, overwrite, options, features.total == 1)
 
 

@@ -1,5 +1,7 @@
 """A new format, solver or writer is one class and one table row."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 from reference import assert_accurate, planted
@@ -8,7 +10,8 @@ import streampca
 from streampca.formats.labels import Coordinate
 from streampca.formats.registry import FORMATS
 from streampca.formats.variable import Variable
-from streampca.outputs.writers import WRITERS, FlatSink
+from streampca.outputs.sinks import FlatSink
+from streampca.outputs.writers import WRITERS
 from streampca.passes.budgets import Demand
 from streampca.solvers.job import Estimate, Solution
 from streampca.solvers.planning import SOLVERS
@@ -46,6 +49,15 @@ class ToySolver:
         return Solution(Spectrum(values, vectors, "toy"), job.scaling(data))
 
 
+class ToyWriter:
+    in_order, beside = False, ()
+
+    @contextmanager
+    def open(self, target):
+        target.draft.touch()
+        yield FlatSink(target.draft, 0, target.dtype)
+
+
 def test_a_toy_format(tmp_path, monkeypatch):
     for name, rows in (("1.toy", X[:80]), ("2.toy", X[80:])):
         (tmp_path / name).write_bytes(b"TOY a b c d\n" + rows.astype("<f8").tobytes())
@@ -65,11 +77,7 @@ def test_a_toy_solver(monkeypatch):
 
 
 def test_a_toy_writer(tmp_path, monkeypatch):
-    def raw(path, shape, dtype, name):
-        path.touch()
-        return FlatSink(path, 0, dtype)
-
-    monkeypatch.setitem(WRITERS, ".raw", raw)
+    monkeypatch.setitem(WRITERS, ".raw", ToyWriter())
     pca = streampca.fit(X, 2)
     written = np.fromfile(pca.transform(X, out=tmp_path / "scores.raw"))
     np.testing.assert_array_equal(written.reshape(-1, 2), pca.transform(X))

@@ -116,7 +116,7 @@ _SPELLINGS: dict[str, click.ParamType] = {
 
 def _flag(name: str) -> Callable[[Command], Command]:
     flag, text = "--" + name.replace("_", "-"), OPTIONS[name].help
-    if name == "progress" or TYPES[name] is bool:
+    if name in ("progress", "scale") or TYPES[name] is bool:
         return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=text)
     kind = _SPELLINGS.get(name) or _NUMBER_TYPES.get(TYPES[name])
     if isinstance(kind, _Parsed):

@@ -47,22 +47,26 @@ def _names(frame: Node | None, dim: str, size: int) -> list[Coordinate]:
     return index(dim, size, frame.child(key), frame.get(f"{key}/values"))
 
 
-def _flags(frame: Node | None, dim: str) -> list[Coordinate]:
-    """The boolean columns of `obs` or `var`."""
+def _columns(frame: Node | None, dim: str) -> list[Coordinate]:
+    """The columns of `obs` or `var`."""
     if frame is None:
         return []
     if frame.dtype.names:
-        fields = [field for field in frame.dtype.names if frame.dtype[field].kind == "b"]
-        return [Coordinate(field, (dim,), frame.array(), member=field) for field in fields]
-    flags = []
+        return [Coordinate(key, (dim,), frame.array(), member=key) for key in frame.dtype.names[1:]]
+    columns = []
     for key in frame.texts("column-order") or frame.keys():
-        column = frame.get(key)
-        if column and column.dtype.kind == "b":
-            flags.append(Coordinate(key, (dim,), column.array()))
-        elif column and column.text("encoding-type") == "nullable-boolean":
+        if not (column := frame.get(key)):
+            continue
+        codes = column if column.shape is not None else column.child("codes")
+        levels = column.get("categories/values") or column.get("categories")
+        if codes:
+            levels = levels or frame.get(f"__categories/{key}")  # as AnnData 0.7 kept them
+            categories = levels.array() if levels else None
+            columns.append(Coordinate(key, (dim,), codes.array(), categories=categories))
+        elif column.child("mask"):
             values, unknown = arrays(column, "values", "mask")
-            flags.append(Coordinate(key, (dim,), values, unknown=unknown))
-    return flags
+            columns.append(Coordinate(key, (dim,), values, unknown=unknown))
+    return columns
 
 
 def _is_anndata(node: Node) -> bool:
@@ -119,9 +123,9 @@ def _slot(adata: Node, dataset: str) -> Variable | None:
         return None
     obs = adata.child("obs")
     coords += _names(obs, "obs", values.shape[0]) + _names(var, "var", values.shape[1])
-    flags = _flags(obs, "obs") + _flags(var, "var")
+    columns = _columns(obs, "obs") + _columns(var, "var")
     logged = may_be_logged(dataset) and adata.get("uns/log1p") is not None
-    return Variable(values, DIMS, (0,), coords, flags, logged=logged)
+    return Variable(values, DIMS, (0,), coords, columns, logged=logged)
 
 
 def anndata(root: Node, dataset: str | None) -> Variable | None:

@@ -3,7 +3,7 @@
 import os
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..errors import DataError, UnsupportedDataError
 from ..options import Data
@@ -18,12 +18,22 @@ from .variable import Variable
 Tree = tuple[Node, str | None]  # a root, and the dataset that is asked for below it
 
 
+class Roles(NamedTuple):
+    """Names that options give. A table's column of such a name is no feature."""
+
+    ids: tuple[str, ...] = ()  # which must exist, and which results carry
+    sides: tuple[str, ...] = ()  # each of which may instead be a path
+
+
+NO_ROLES = Roles()
+
+
 class Item(ExitStack):
     """`data` is a `Location` or another library's object. Files that it opens close with it."""
 
-    def __init__(self, data: Data, dataset: str | None, name: str) -> None:
+    def __init__(self, data: Data, dataset: str | None, name: str, roles: Roles = NO_ROLES) -> None:
         super().__init__()
-        self.data, self.dataset, self.name = data, dataset, name
+        self.data, self.dataset, self.name, self.roles = data, dataset, name, roles
         self.not_a_tree: UnsupportedDataError | None = None  # why a file is none
 
     @cached_property

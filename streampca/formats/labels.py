@@ -28,7 +28,7 @@ class Coordinate:
     member: str | None = None  # the field of a compound array
     categories: StoredArray | None = None  # what `values` index
     encoding: Encoding | None = None
-    unknown: StoredArray | None = None  # where a nullable flag has no value
+    unknown: StoredArray | None = None  # where a nullable column has no value
     is_level: bool = False  # of a MultiIndex
 
     @property
@@ -54,17 +54,19 @@ class Coordinate:
             values = self.values.read_all()
         else:
             values = np.asarray(self.values)
+        unknown = self.unknown.read_all() if self.unknown else None
         if self.categories:
-            values = self.categories.read_all()[values]
+            values, unknown = Coordinate("", ("",), self.categories).load()[values], values < 0
         if self.encoding:
             values = self.encoding.decode(values)
-        if self.unknown:
-            values = values & ~self.unknown.read_all()
         if values.ndim > len(self.dims):  # NetCDF spells text along a further axis
             values = np.ascontiguousarray(values).view(f"S{values.shape[-1]}")[..., 0]
         if values.dtype.kind in "SUT" or isinstance(next(iter(values.flat), None), bytes):
-            return as_text(values)
-        return values.astype(values.dtype.newbyteorder("="), copy=False)
+            values = as_text(values)
+        values = values.astype(values.dtype.newbyteorder("="), copy=False)
+        if unknown is None or not unknown.any():
+            return values
+        return values & ~unknown if values.dtype == bool else np.where(unknown, np.nan, values)
 
     def loaded(self, order: Sequence[str]) -> "Coordinate":
         """In memory, as numbers, dates or text, and with its axes in the given order."""
@@ -95,8 +97,9 @@ class Labels:
     shape: tuple[int, ...]
     dims: tuple[str, ...]
     coords: tuple[Coordinate, ...] = ()
-    flags: tuple[Coordinate, ...] = ()  # boolean columns that `samples` or `features` may name
+    columns: tuple[Coordinate, ...] = ()  # that options may name, and results do not carry
     quantity: Mapping[str, str] = field(default_factory=dict)  # its variable, units and level
+    aside: tuple[str, ...] = ()  # a table's columns that options kept from being features
 
     @property
     def size(self) -> int:
@@ -108,11 +111,13 @@ class Labels:
 
     def part(self, axes: Sequence[int]) -> "Labels":
         dims = tuple(self.dims[axis] for axis in axes)
-        coords, flags = (
+        coords, columns = (
             tuple(c for c in some if c.dims and set(c.dims) <= set(dims))
-            for some in (self.coords, self.flags)
+            for some in (self.coords, self.columns)
         )
-        return Labels(tuple(self.shape[axis] for axis in axes), dims, coords, flags, self.quantity)
+        return Labels(
+            tuple(self.shape[axis] for axis in axes), dims, coords, columns, self.quantity
+        )
 
     def scalars(self) -> "Labels":
         """What labels the array as a whole, such as the time of a single field."""
@@ -120,12 +125,16 @@ class Labels:
 
     def loaded(self) -> "Labels":
         """With the coordinates in memory, and no tie to the file."""
-        if not (self.coords or self.flags):
+        if not (self.coords or self.columns):
             return self
-        return replace(self, coords=tuple(c.loaded(self.dims) for c in self.coords), flags=())
+        return replace(self, coords=tuple(c.loaded(self.dims) for c in self.coords), columns=())
 
     def coordinate(self, name: str) -> Coordinate | None:
         return next((c for c in self.coords if c.name == name), None)
+
+    def column(self, name: str) -> Coordinate | None:
+        """Whatever an option can mean by a name."""
+        return next((c for c in (*self.columns, *self.coords) if c.name == name), None)
 
     def index(self, dim: str) -> list[Coordinate]:
         """What labels an axis: its own coordinate, the levels of a MultiIndex, or nothing."""

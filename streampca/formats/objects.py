@@ -144,11 +144,10 @@ def anndata(
     if not dataset.startswith("obsm/"):
         frames["var"] = adata.raw.var if dataset == "raw/X" else adata.var
     coords = [Coordinate(dim, (dim,), frame.index) for dim, frame in frames.items()]
-    flags = [
-        Coordinate(str(column), (dim,), np.asarray(frame[column].fillna(False), bool))
+    columns = [
+        Coordinate(str(key), (dim,), values.fillna(False) if values.dtype.kind == "b" else values)
         for dim, frame in frames.items()
-        for column in frame.columns
-        if frame[column].dtype.kind == "b"
+        for key, values in frame.items()
     ]
     inner = find(values, None, name)
     if inner is None or len(inner.values.shape) != 2:
@@ -158,7 +157,7 @@ def anndata(
             replace(c, name="var", dims=("var",)) for c in inner.coords if c.name == "column"
         ]
     logged = "log1p" in adata.uns and may_be_logged(dataset)
-    return Variable(inner.values, DIMS, (0,), coords, flags, files=inner.files, logged=logged)
+    return Variable(inner.values, DIMS, (0,), coords, columns, files=inner.files, logged=logged)
 
 
 def numpy_array(data: Data, name: str) -> Variable:

@@ -9,7 +9,7 @@ from ..options import Data
 from ..storage.nodes import Node
 from . import cells, cf, frames, hdfstore, instruments, matlab, objects
 from .foreign import is_a
-from .item import Format, Item
+from .item import NO_ROLES, Format, Item, Roles
 from .lookup import DatasetNotFoundError
 from .variable import Variable
 
@@ -57,9 +57,11 @@ def _refused(kind: str, remedy: str) -> Objects:
     return Objects(kind, refuse, has_datasets=True)
 
 
-def find_variable(data: Data, dataset: str | None, name: str) -> Variable | None:
+def find_variable(
+    data: Data, dataset: str | None, name: str, roles: Roles = NO_ROLES
+) -> Variable | None:
     """The array in a file or object. None for an object that is no array, such as an iterable."""
-    with Item(data, dataset, name) as item:
+    with Item(data, dataset, name, roles) as item:
         for each in FORMATS.values():
             if found := each.find(item):
                 return found

@@ -18,7 +18,7 @@ class Variable:
     dims: tuple[str, ...] | None = None
     sample_axes: tuple[int, ...] | None = None
     coords: Sequence[Coordinate] = ()
-    flags: Sequence[Coordinate] = ()
+    side_columns: Sequence[Coordinate] = ()  # such as those of `obs` and `var`
     encoding: Encoding | None = None
     epsilon: float = 0.0
     files: tuple[str, ...] = ()

@@ -18,7 +18,7 @@ from ..errors import DataError, NotFoundError, OptionError, ReadError
 from ..formats.labels import Coordinate, Labels
 from ..kernels.dense import read_only
 from ..kernels.workspace import aligned
-from ..options import TYPES, ModelOptions, PathLike
+from ..options import CHOICES, ModelOptions, PathLike
 from ..solvers import format_1
 from ..solvers.schema import SCHEMA
 from ..sources.features import Features
@@ -89,7 +89,8 @@ def _write_options(group: Group, options: ModelOptions) -> None:
 
 def _read_options(group: Group, features: Features) -> ModelOptions:
     settings = _scalars(group, *group.attrs)
-    settings |= {name: bool(value) for name, value in settings.items() if TYPES[name] is bool}
+    flags = (name for name, value in settings.items() if type(value) is int)
+    settings |= {name: bool(settings[name]) for name in flags if True in CHOICES.get(name, ())}
     settings["random_state"] = int(settings["random_state"])
     settings["preprocess"] = json.loads(settings["preprocess"])
     if settings["n_components"] == "all":
@@ -109,6 +110,7 @@ def _write_features(group: Group, features: Features) -> None:
     _put(group, {"shape": np.array(labels.shape, np.int64), "dims": np.array(labels.dims, object)})
     _put(group, {"selected": features.widen(np.ones(features.width, bool), False)})
     _put(group, {"factor": features.factor, "quantity": json.dumps(dict(labels.quantity))})
+    _put(group, {"aside": json.dumps(labels.aside)})
     stored = group.create_group("coordinates")
     for at, each in enumerate(labels.coords):
         _put(stored, {str(at): each.values})
@@ -128,7 +130,8 @@ def _read_features(group: Group) -> Features:
         own, is_level = json.loads(attrs["attributes"]), bool(attrs.get("is_level"))
         coords.append(Coordinate(attrs["name"], dims, values, own, is_level=is_level))
     quantity = json.loads(group.attrs.get("quantity", "{}"))
-    features = Features(Labels(tuple(shape), tuple(sizes), tuple(coords), (), quantity))
+    aside = tuple(json.loads(group.attrs.get("aside", "[]")))
+    features = Features(Labels(tuple(shape), tuple(sizes), tuple(coords), (), quantity, aside))
     selected = _array(group, "selected", features.total, dtype=bool)
     features.chosen = None if selected.all() else np.flatnonzero(selected)
     features.factor = _optional(group, "factor", features.width)

@@ -3,7 +3,7 @@
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +18,7 @@ from ..formats.labels import Labels
 from ..kernels.blocks import Block
 from ..kernels.dense import row_slices
 from ..kernels.workspace import Workspace
+from ..model.results import Model
 from ..options import Data, PassKeywords, PathLike, RunOptions, split_call
 from ..passes.budgets import OVERHEAD, Demand, choose_budget
 from ..passes.machine import Machine, blas_threads, total_memory
@@ -31,29 +32,32 @@ from ..sources.building import Request
 from ..sources.lazy import LazySource, counted
 from ..sources.opening import open_data, open_source
 from ..sources.scans import RowScan
+from ..sources.selections import as_array
 from ..sources.source import Source, Span
-from ..sources.steps import Steps
 from ..storage.atomic import check_target, local_path, replacing, writing
+from ..storage.parts import Rows
 from ..storage.remote import is_url
-from .writers import CHUNK_BYTES, BufferSink, MemorySink, Sink, Spool, Writer, writer_for
+from .sinks import CHUNK_BYTES, BufferSink, MemorySink, Sink, Spool, Target, Writer
+from .writers import writer_for
 
 BlockFunction = Callable[[Block, Workspace], np.ndarray]
 
 
 @dataclass
 class RowFunction:
-    """`function` gives `width` numbers for each row of a block, after `steps_for` its source.
+    """`function` gives `width` numbers for each row of a block, as `scan_for` its source has them.
 
     A `flat` result has no second axis. `name` is the dataset's in an HDF5 output.
     """
 
     function: BlockFunction
     width: int
-    steps_for: Callable[[Source], Steps]
+    scan_for: Callable[[Source], RowScan]  # called once for each batch, in order
     name: str
     basis_size: int
     flat: bool = False
     input_name: str = "the array"
+    model: Model | None = None
 
     def shape(self, rows: int) -> tuple[int, ...]:
         return (rows,) if self.flat else (rows, self.width)
@@ -102,7 +106,7 @@ def _budget(rows: RowFunction, scan: RowScan, machine: Machine) -> Budget:
 def _fill(
     sink: Sink, rows: RowFunction, source: Source, run: RunOptions, progress: Progress
 ) -> None:
-    scan = RowScan(source, rows.steps_for(source))
+    scan = rows.scan_for(source)
     machine = Machine.of(run, source.portable)
     runner, budget = Runner(machine, progress, single_pass=True), _budget(rows, scan, machine)
     if not source.shape[0]:
@@ -142,11 +146,12 @@ def _lazy_chunk(work: Work, empty: np.ndarray, span: Span, chunk: Data) -> np.nd
 
 
 def _lazily(rows: RowFunction, source: LazySource) -> Data:
-    scan, dtype = RowScan(source, rows.steps_for(source)), _float_for(source.dtype)
+    scan, dtype = rows.scan_for(source), _float_for(source.dtype)
     budget = replace(_budget(rows, scan, Machine(2**62, 1)), threads=1)
     work = Work(scan, partial(Emitter, rows.function, BufferSink(dtype)), budget)
     each_chunk = partial(_lazy_chunk, work, np.empty((0, rows.width), dtype))
-    result = source.map(each_chunk, rows.width, dtype)
+    assert isinstance(scan.source, LazySource)
+    result = scan.source.map(each_chunk, rows.width, dtype)
     return result[:, 0] if rows.flat else result
 
 
@@ -167,14 +172,46 @@ class Output:
         output.check(data.head if isinstance(data, Batches) else data)
         return output
 
-    def check(self, source: Source) -> None:
-        check_target(self.path, self.overwrite, source.paths())
+    def check(self, source: Source | None = None) -> None:
+        for path in (self.path, *map(self.path.with_suffix, self.writer.beside)):
+            check_target(path, self.overwrite, source.paths() if source else ())
 
     @contextmanager
-    def sink(self, rows: RowFunction, count: int, dtype: np.dtype) -> Iterator[Sink]:
+    def sink(
+        self,
+        function: RowFunction,
+        dtype: np.dtype,
+        features: Labels,
+        samples: Sequence[Labels],
+        rows: Rows,
+    ) -> Iterator[Sink]:
         with replacing(self.path) as draft:
-            yield self.writer(draft, rows.shape(count), dtype, rows.name)
-            check_target(self.path, self.overwrite)  # it may have appeared in the meantime
+            name, shape = function.name, function.shape(len(rows))
+            target = Target(
+                draft, self.path, name, shape, dtype, samples, rows, features, function.model
+            )
+            with self.writer.open(target) as sink:
+                yield sink
+                self.check()  # a file may have appeared in the meantime
+
+
+def _stored_rows(source: Source) -> Rows:
+    """The stored row behind each row of an output, without an array where they simply count."""
+    if source.order is not None:
+        return source.rows_in_order()
+    return range(source.stored_rows) if source.chosen is None else source.chosen
+
+
+def _shifted(rows: Rows, by: int) -> Rows:
+    return (
+        range(rows.start + by, rows.stop + by, rows.step) if isinstance(rows, range) else rows + by
+    )
+
+
+def _joined(pieces: Sequence[Rows], total: int) -> Rows:
+    if all(isinstance(piece, range) for piece in pieces) and sum(map(len, pieces)) == total:
+        return range(total)
+    return pieces[0] if len(pieces) == 1 else np.concatenate(list(map(as_array, pieces)))
 
 
 def _weight_paths(weights: Data) -> Iterable[str]:
@@ -186,24 +223,30 @@ def _weight_paths(weights: Data) -> Iterable[str]:
 
 def _spool(
     rows: RowFunction,
-    sources: Iterable[Source],
+    data: Source | Batches,
     output: Output,
     run: RunOptions,
     progress: Progress,
 ) -> None:
-    """Results whose number or order is known only at the end wait in a nameless file."""
+    """Results wait in a nameless file if their number is unknown or they must be put in order."""
     count, dtype, row_bytes = 0, np.dtype(np.float32), 8 * rows.width
+    samples: list[Labels] = []
+    stored: list[Rows] = []
+    offset, streamed = 0, isinstance(data, Batches)
     with writing(output.path), tempfile.TemporaryFile(dir=output.path.parent) as file:
-        for source in map(counted, sources):
+        for source in map(counted, data if isinstance(data, Batches) else [data]):
             output.check(source)
             _fill(Spool(file, count, source.order), rows, source, run, progress)
-            count += source.shape[0]
+            # The caller may reuse a batch's buffers.
+            samples += [each.loaded() if streamed else each for each in source.sample_labels]
+            stored.append(_shifted(_stored_rows(source), offset))
+            count, offset = count + source.shape[0], offset + source.stored_rows
             dtype = np.promote_types(dtype, _float_for(source.dtype))
         file.seek(0)
-        with output.sink(rows, count, dtype) as sink:
+        with output.sink(rows, dtype, source.features, samples, _joined(stored, offset)) as sink:
             for piece in row_slices(count, max(1, CHUNK_BYTES // row_bytes)):
-                data = file.read(row_bytes * (piece.stop - piece.start))
-                sink.write(piece.start, np.frombuffer(data).reshape(-1, rows.width))
+                raw = file.read(row_bytes * (piece.stop - piece.start))
+                sink.write(piece.start, np.frombuffer(raw).reshape(-1, rows.width))
 
 
 def map_rows(
@@ -220,10 +263,11 @@ def map_rows(
             if isinstance(data, Source):
                 return _in_memory(rows, data, run, progress)
             return np.concatenate([_in_memory(rows, counted(b), run, progress) for b in data])
-        if isinstance(data, Batches) or data.order is not None:
-            _spool(rows, data if isinstance(data, Batches) else [data], output, run, progress)
+        if isinstance(data, Batches) or data.order is not None or output.writer.in_order:
+            _spool(rows, data, output, run, progress)
         else:
-            with output.sink(rows, data.shape[0], _float_for(data.dtype)) as sink:
+            labels = data.features, data.sample_labels, _stored_rows(data)
+            with output.sink(rows, _float_for(data.dtype), *labels) as sink:
                 _fill(sink, rows, data, run, progress)
     return output.path
 

@@ -24,8 +24,8 @@ from ..sources.alignment import align
 from ..sources.building import Request
 from ..sources.lazy import counted
 from ..sources.opening import open_source
+from ..sources.scans import RowScan
 from ..sources.source import Source
-from ..sources.steps import Steps
 from .style import BLUE, LITERAL, checked_components, component_name, shortened, styled_axes
 
 Array = np.ndarray
@@ -43,7 +43,7 @@ def _pairs(source: Source, columns: list[int]) -> Iterator[Array]:
     def pick(block: blocks.Block, space: object) -> Array:
         return blocks.to_dense(block.data[:, columns])
 
-    function = RowFunction(pick, 2, lambda _: Steps(), "points", 2)
+    function = RowFunction(pick, 2, RowScan, "points", 2)
     for rows in row_slices(source.shape[0], ROWS_AT_ONCE):
         part = api.open(source, samples=rows)
         yield np.asarray(map_rows(function, part, RunOptions(progress=False), None), np.float64)

@@ -30,6 +30,18 @@ def _checked_factor(factor: Array | None, used: Array) -> Array | float:
     return np.nan_to_num(factor)
 
 
+def feature_scale(kind: bool | str, mean: Array, var: Array) -> Array:
+    """What each feature is divided by. A constant one gets 1."""
+    if kind == "binomial":
+        if len(outside := mean[(mean < 0) | (mean > 2)]):
+            raise DataError(
+                f'scale="binomial" needs allele counts from 0 to 2, but a feature has the mean '
+                f"{outside[0]:.4g}. If a value such as -1 or 9 marks gaps, give missing_values"
+            )
+        var = np.where(var > 0, mean * (1 - mean / 2), 0)
+    return np.sqrt(np.where(var > 0, var, 1)) if kind else np.ones(len(var))
+
+
 def check_size(options: ModelOptions, rows: int, divisor: float, width: int) -> None:
     if not rows or not divisor > 0:
         counted = not rows or divisor == rows - options.ddof
@@ -91,7 +103,7 @@ class Scaling:
         squares = np.where(used, np.maximum(data.summary.squares, 0), 0)
         mean = np.where(used, moments.mean, 0)
         var = squares / divisor
-        scale = np.sqrt(np.where(var > 0, var, 1)) if options.scale else np.ones(len(var))
+        scale = feature_scale(options.scale, mean, var)
         centred = used & options.center
         scaling = cls(
             rows=data.rows,

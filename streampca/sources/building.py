@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import DataError, OptionError, UnsupportedDataError
 from ..formats.encoding import Encoding
+from ..formats.item import Roles
 from ..formats.labels import Labels, numbered
 from ..formats.variable import Variable
 from ..options import DEFAULT_READING, ReadOptions
@@ -22,6 +23,12 @@ from .source import Source
 from .stored import StoredSource
 
 
+def names_in(*options: object) -> tuple[str, ...]:
+    """The text among some options' values, each of which may be a list."""
+    lists = (each if isinstance(each, list | tuple) else [each] for each in options)
+    return tuple(name for each in lists for name in each if isinstance(name, str))
+
+
 class Request(NamedTuple):
     """How to read, and what is expected: a fitted model's features, or a single column."""
 
@@ -30,6 +37,13 @@ class Request(NamedTuple):
     column_allowed: bool = False
     stacked: bool = False
     beside: Labels | None = None  # the samples that this is a side column of
+    sides: tuple[str, ...] = ()  # the names that the call's side columns are given by
+
+    @property
+    def roles(self) -> Roles:
+        aside = self.expected.aside if self.expected else ()
+        flag = (self.options.samples,) if isinstance(self.options.samples, str) else ()
+        return Roles(names_in(self.options.ids), (*self.sides, *flag, *aside))
 
 
 class Layout(NamedTuple):
@@ -117,11 +131,18 @@ def source_of(variable: Variable, request: Request) -> Source:
     shape = tuple(values.shape)
     shape = shape if variable.columns is None else (shape[0], len(variable.columns))
     dims = variable.dims or tuple(map(numbered, range(len(shape))))
-    labels = Labels(shape, dims, tuple(variable.coords), tuple(variable.flags), variable.quantity)
+    labels = Labels(
+        shape, dims, tuple(variable.coords), tuple(variable.side_columns), variable.quantity
+    )
     rows = _sample_axes(variable, labels, request, name)
     columns = axes.of_features(labels, rows, request.expected)
     samples = labels.part(rows) if rows else labels.scalars()
-    layout = Layout(rows, columns, samples, labels.part(columns))
+    features, (ids, sides) = labels.part(columns), request.roles
+    if unknown := [each for each in ids if not samples.coordinate(each)]:
+        raise OptionError(f"ids names {unknown[0]!r}, but {name} has no such column")
+    if aside := tuple(dict.fromkeys(each for each in ids + sides if samples.column(each))):
+        features = replace(features, aside=aside)
+    layout = Layout(rows, columns, samples, features)
     if not layout.features.size:
         raise DataError(f"{name} has shape {shape}, which leaves no features")
     if options.missing_values is not None:

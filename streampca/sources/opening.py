@@ -63,7 +63,9 @@ def _files(locations: Sequence[Location], request: Request) -> list[Source]:
     for location in locations:
         source = pattern.twin(location) if pattern else None
         if source is None:
-            variable = find_variable(location, request.options.dataset, location.name)
+            variable = find_variable(
+                location, request.options.dataset, location.name, request.roles
+            )
             assert variable is not None  # a file of no known format is an error
             source = source_of(variable, request)
             pattern = Pattern.of(source, location) if len(locations) > 1 else None
@@ -88,7 +90,7 @@ def _sources(data: Data, request: Request, name: str) -> list[Source] | None:
                 return _files([each for item in data for each in locate(item, options)], request)
             return [open_source(x, request, f"item {at}", whole=True) for at, x in enumerate(data)]
         data = _from_rows(data, name)
-    variable = find_variable(data, request.options.dataset, name)
+    variable = find_variable(data, request.options.dataset, name, request.roles)
     return [source_of(variable, request)] if variable else None
 
 

@@ -17,12 +17,12 @@ def as_array(rows: Rows) -> np.ndarray:
 
 def flag(name: str, labels: Labels, option: str) -> np.ndarray:
     """A boolean column, such as one of an AnnData's `obs`."""
-    for column in labels.flags:
-        if column.name == name:
-            return column.load()
+    column = labels.column(name)
+    if column and (values := column.load()).dtype == bool:
+        return np.broadcast_to(labels.spread(values, column), labels.shape).ravel()
+    flags = (c.name for c in (*labels.columns, *labels.coords) if c.values.dtype.kind == "b")
     raise OptionError(
-        f"{option}={name!r} is not a boolean column of the data; "
-        f"it has: {listing(column.name for column in labels.flags) or 'none'}"
+        f"{option}={name!r} is not a boolean column of the data; it has: {listing(flags) or 'none'}"
     )
 
 

@@ -45,7 +45,7 @@ class Pattern:
             return None
         # Stored labels would go on pointing at this file.
         labelled = any(
-            each.coords or each.flags for each in (source.features, *source.sample_labels)
+            each.coords or each.columns for each in (source.features, *source.sample_labels)
         )
         size = array.stamps[0][1][0]
         if labelled or array.location != location or size is None:

@@ -17,7 +17,7 @@ from reference import planted
 from surroundings import OUTPUT_SUFFIXES, assert_scores, blas_threads, load, store
 
 import streampca
-from streampca.outputs import writers
+from streampca.outputs import arrays
 from streampca.passes import budgets
 
 DATA = planted(3000, 16)
@@ -40,7 +40,7 @@ def pca():
 @pytest.fixture(autouse=True)
 def many_pieces(monkeypatch):
     """Many blocks and output chunks, which do not line up, on several threads."""
-    monkeypatch.setattr(writers, "CHUNK_BYTES", 2**13)
+    monkeypatch.setattr(arrays, "CHUNK_BYTES", 2**13)
     monkeypatch.setattr(budgets, "BLOCK_BYTES", 2**13)
     monkeypatch.setattr(budgets, "PARALLEL_WORK", 0)
 

@@ -21,7 +21,7 @@ from test_dask_collections import COLLECTIONS
 from test_rewritten_data import after_one_pass
 
 import streampca
-from streampca.outputs import mapping, writers
+from streampca.outputs import arrays, mapping
 from streampca.passes import graph
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals")
@@ -133,7 +133,7 @@ def test_blas_has_one_thread_in_a_task(client, path):
 @pytest.mark.parametrize("suffix", [None, *OUTPUT_SUFFIXES])
 @pytest.mark.parametrize("samples", [slice(None), slice(None, 7, -3)], ids=["all", "reversed"])
 def test_transform(client, path, tmp_path, monkeypatch, suffix, samples):
-    monkeypatch.setattr(writers, "CHUNK_BYTES", 2**12)
+    monkeypatch.setattr(arrays, "CHUNK_BYTES", 2**12)
     pca, out = streampca.fit(DATA, 3), suffix and tmp_path / f"s{suffix}"
     result = pca.transform(path, out=out, samples=samples, client=client)
     assert_scores(load(result) if suffix else result, pca, DATA[samples])

@@ -26,7 +26,8 @@ from .solvers.job import Problem
 from .solvers.planning import Plan, check_width, plan_of
 from .solvers.running import define_problem
 from .sources.batches import Batches
-from .sources.building import Request
+from .sources.building import Request, names_in
+from .sources.designs import side_names
 from .sources.features import Features
 from .sources.opening import open_data
 from .sources.side_columns import row_scan, with_weights
@@ -99,8 +100,13 @@ def fit(
     True
     """
     reading, run = split_call(options, AllKeywords)
-    pca = StreamingPCA(n_components, **pick(options, ModelOptions))
-    return pca._fit(open_data(data, Request(reading)), reading, run)
+    own = pick(options, ModelOptions)
+    for name in own.keys() & {"groups", "covariates"}:
+        if not isinstance(own[name], str) and (name == "groups" or not names_in(own[name])):
+            # Samples' values, which a model does not keep.
+            del own[name]
+    pca = StreamingPCA(n_components, **own)
+    return pca._fit(open_data(data, Request(reading, sides=side_names(run))), reading, run)
 
 
 @documented(AllKeywords, "n_components")
@@ -129,7 +135,7 @@ def plan(data: Data, n_components: Components = "auto", **options: Unpack[AllKey
     """
     reading, run = split_call(options, AllKeywords)
     model = ModelOptions(n_components, **pick(options, ModelOptions))
-    opened = open_data(data, Request(reading))
+    opened = open_data(data, Request(reading, sides=side_names(run)))
     if isinstance(opened, Source):
         return plan_of(define_problem(opened, model, reading, run))
     if isinstance(data, Iterator):
@@ -197,7 +203,7 @@ def stats(data: Data, **options: Unpack[StatsKeywords]) -> Stats:
     """
     reading, run = split_call(options, StatsKeywords)
     model = ModelOptions(**pick(options, ModelOptions))
-    opened = open_data(data, Request(reading, column_allowed=True))
+    opened = open_data(data, Request(reading, column_allowed=True, sides=side_names(run)))
     first = opened.head if isinstance(opened, Batches) else opened
     check_width(first.shape[1], Machine.of(run, portable=False))
     features, total = Features.of(first, None, None), Statistics()
@@ -208,7 +214,7 @@ def stats(data: Data, **options: Unpack[StatsKeywords]) -> Stats:
     )
     with Progress(run.progress, opened.shape[0]) as progress:
         for source, weights in pieces:
-            steps = features.steps(source, model.preprocess, None)
+            steps = features.steps(source, model, None)
             scan = row_scan(source, steps, reading, "error", sample_weight=weights)
             machine = Machine.of(run, source.portable)
             budget = Problem(scan, features, model, machine).survey_budget(48)

@@ -2,25 +2,32 @@
 
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
+from numbers import Real
 from typing import Self, Unpack
 
 import numpy as np
 
 from .errors import NotFittedError, OptionError, PrecisionError, UnsupportedDataError
 from .kernels.workspace import Workspace
-from .model import files, merging, streams
+from .model import files, merging, second_thoughts, streams
 from .model.attributes import Attributes, unshared
 from .model.fitting import Fitted, fit_source
-from .model.projections import SquaredDistances, projection_of, reconstruction_of
-from .model.results import Model
+from .model.projections import (
+    Projection,
+    RoundTrip,
+    SquaredDistances,
+    projection_of,
+    reconstruction_of,
+)
+from .model.scans import Scans
 from .options import (
     Components,
     Data,
     FitKeywords,
+    MapKeywords,
     ModelKeywords,
     ModelOptions,
     PassKeywords,
@@ -37,7 +44,7 @@ from .passes.runner import compare_passes
 from .solvers.planning import check_solver
 from .sources.batches import Batches
 from .sources.building import Request
-from .sources.features import Features
+from .sources.designs import side_names, with_design, with_options
 from .sources.opening import open_data
 from .sources.scans import RowScan
 from .sources.source import Source
@@ -111,14 +118,31 @@ class StreamingPCA(Attributes):
         # for a batch, and a call that fails or is interrupted leaves no trace.
         self._feeding, self._reading = threading.RLock(), threading.RLock()
 
-    def _snapshot(self) -> tuple[Model, Features]:
+    def _snapshot(self) -> Fitted:
         """The results at this moment, whatever other threads add afterwards."""
         with self._reading:
-            return self._model, self._seen.features
+            return Fitted(self._seen.features, 0.0, self._model, design=self._seen.design)
 
     def _frozen(self) -> Self:
-        model, features = self._snapshot()
-        return self._of(Fitted(features, 0.0, model), self._options)
+        return self._of(self._snapshot(), self._options)
+
+    def _opened(
+        self,
+        data: Data,
+        options: Mapping[str, object],
+        fitted: Fitted | None,
+        allowed: type,
+        name: str = "the array",
+    ) -> tuple[Source | Batches, ReadOptions, RunOptions]:
+        """A call's data and options, with the groups and covariates that the model has."""
+        reading, run = split_call(options, allowed)
+        run = with_design(run, fitted.design) if fitted else with_options(run, self._options)
+        expected = fitted.features.labels if fitted else None
+        return (
+            open_data(data, Request(reading, expected, sides=side_names(run)), name),
+            reading,
+            run,
+        )
 
     @documented(FitKeywords)
     def fit(self, data: Data, **options: Unpack[FitKeywords]) -> Self:
@@ -139,8 +163,7 @@ class StreamingPCA(Attributes):
         StreamingPCA
             This model.
         """
-        reading, run = split_call(options, FitKeywords)
-        return self._fit(open_data(data, Request(reading)), reading, run)
+        return self._fit(*self._opened(data, options, None, FitKeywords))
 
     def _fit(self, data: Source | Batches, reading: ReadOptions, run: RunOptions) -> Self:
         if isinstance(data, Batches):
@@ -196,27 +219,44 @@ class StreamingPCA(Attributes):
                 "yield that batch from the iterable instead"
             )
         with self._feeding:
-            reading, run = split_call(options, FitKeywords)
             fitted, space = self._fitted, self._space
-            expected = fitted.features.labels if fitted else None
-            opened = open_data(data, Request(reading, expected), "the batch")
+            opened, reading, run = self._opened(data, options, fitted, FitKeywords, "the batch")
             draft = streams.with_rows(fitted, opened, self._options, reading, run, space)
             with self._reading:
                 self._fitted = draft
         return self
 
-    def _scan_for(self, model: Model, features: Features, source: Source) -> RowScan:
-        steps = features.steps(source, self._options.preprocess, model.used_numbers)
-        steps.fill = model.mean[model.used] if self._options.missing == "mean" else None
-        steps.bounds = None if model.bounds is None else model.bounds[:, model.used]
-        return RowScan(source, steps)
+    def _rows(
+        self,
+        kind: str,
+        fitted: Fitted,
+        data: Source | Batches,
+        reading: ReadOptions,
+        run: RunOptions,
+    ) -> RowFunction:
+        """One of the functions of the model's rows: "scores", "error" or "data"."""
+        model, options = streams.solved(fitted, self._options), self._options
+        scans = Scans(fitted, options, data, reading, run)
+        function: Projection | SquaredDistances | RoundTrip
+        if kind == "scores":
+            function = projection_of(model, options.missing)
+        elif kind == "error":
+            function = SquaredDistances(model, options.missing)
+        else:
+            function = RoundTrip(model, options)
+        size, flat = model.components.size * (1 if kind == "scores" else 2), kind == "error"
+        return RowFunction(
+            function, function.width, scans, kind, size, flat, model=model, finish=scans.finish
+        )
 
-    def _projection(self, model: Model, features: Features) -> RowFunction:
-        scores = projection_of(model, self._options.missing)
-        scan_for = partial(self._scan_for, model, features)
-        return RowFunction(scores, scores.width, scan_for, "scores", scores.basis.size, model=model)
+    def _mapping(
+        self, kind: str, data: Data, options: Mapping[str, object]
+    ) -> tuple[RowFunction, Source | Batches, RunOptions]:
+        fitted = self._snapshot()
+        opened, reading, run = self._opened(data, options, fitted, MapKeywords)
+        return self._rows(kind, fitted, opened, reading, run), opened, run
 
-    @documented(PassKeywords)
+    @documented(MapKeywords)
     def transform(
         self,
         data: Data,
@@ -224,7 +264,7 @@ class StreamingPCA(Attributes):
         out: PathLike | None = None,
         overwrite: bool = False,
         labeled: bool = False,
-        **options: Unpack[PassKeywords],
+        **options: Unpack[MapKeywords],
     ) -> Data:
         """Project samples onto the components, in one pass.
 
@@ -254,13 +294,11 @@ class StreamingPCA(Attributes):
         >>> streampca.fit(X, 3).transform(X[:5]).shape
         (5, 3)
         """
-        rows = self._projection(*self._snapshot())
-        if not labeled:
-            return apply(rows, data, self._seen.features.labels, out, overwrite, options)
-        _refuse_labelled_file(out)
-        reading, run = split_call(options, PassKeywords)
-        opened = open_data(data, Request(reading, self._seen.features.labels))
-        return labelled.scores(map_rows(rows, opened, run, None), opened)
+        if labeled:
+            _refuse_labelled_file(out)
+        rows, opened, run = self._mapping("scores", data, options)
+        scores = map_rows(rows, opened, run, Output.of(out, overwrite, opened))
+        return labelled.scores(scores, opened) if labeled else scores
 
     @documented(FitKeywords)
     def fit_transform(
@@ -292,8 +330,7 @@ class StreamingPCA(Attributes):
         ndarray, Dask array or Path
             The (n, k) scores. A Dask input gives a lazy Dask array, and `out` gives its path.
         """
-        reading, run = split_call(options, FitKeywords)
-        opened = open_data(data, Request(reading))
+        opened, reading, run = self._opened(data, options, None, FitKeywords)
         if isinstance(opened, Batches):
             raise UnsupportedDataError(
                 "fit_transform reads the data twice, and an iterator can be read only once; "
@@ -304,7 +341,8 @@ class StreamingPCA(Attributes):
         output = Output.of(out, overwrite, opened)
         compare_passes(opened)
         self._fit(opened, reading, run)
-        scores = map_rows(self._projection(*self._snapshot()), opened, run, output)
+        rows = self._rows("scores", self._snapshot(), opened, reading, run)
+        scores = map_rows(rows, opened, run, output)
         return labelled.scores(scores, opened) if labeled else scores
 
     @documented(PassKeywords)
@@ -318,7 +356,8 @@ class StreamingPCA(Attributes):
     ) -> Data:
         """The (n, d) data that scores stand for.
 
-        Undoes all but `preprocess` and `clip`. Unused features are NaN.
+        Undoes all but `preprocess`, `clip`, `groups` and `covariates`; `reconstruct` puts the last
+        two back. Unused features are NaN.
 
         Parameters
         ----------
@@ -346,7 +385,10 @@ class StreamingPCA(Attributes):
         True
         """
         model = self._model
-        function, count = reconstruction_of(model), len(model.components)
+        function, count = (
+            reconstruction_of(model, self._options.scale == "poisson"),
+            len(model.components),
+        )
 
         def scan_for(source: Source) -> RowScan:
             return RowScan(source, Steps(columns=labelled.component_columns(source, count)))
@@ -355,14 +397,14 @@ class StreamingPCA(Attributes):
         rows = RowFunction(function, width, scan_for, "data", size, input_name="the scores")
         return apply(rows, scores, labelled.component_labels(count), out, overwrite, options)
 
-    @documented(PassKeywords)
+    @documented(MapKeywords)
     def reconstruction_error(
         self,
         data: Data,
         *,
         out: PathLike | None = None,
         overwrite: bool = False,
-        **options: Unpack[PassKeywords],
+        **options: Unpack[MapKeywords],
     ) -> Data:
         """Each sample's squared distance from the subspace, in the scaled space and one pass.
 
@@ -384,11 +426,81 @@ class StreamingPCA(Attributes):
             The (n,) squared distances. A Dask input gives a lazy Dask array, and `out` gives
             its path.
         """
-        model, features = self._snapshot()
-        function = SquaredDistances(model, self._options.missing)
-        scan_for = partial(self._scan_for, model, features)
-        rows = RowFunction(function, 1, scan_for, "error", 2 * function.basis.size, flat=True)
-        return apply(rows, data, self._seen.features.labels, out, overwrite, options)
+        rows, opened, run = self._mapping("error", data, options)
+        return map_rows(rows, opened, run, Output.of(out, overwrite, opened))
+
+    def with_options(self, **changes: Data) -> Self:
+        """A new model with other options, from what this one holds. Nothing is read.
+
+        Parameters
+        ----------
+        **changes
+            Any model can take a smaller `n_components`, and `whiten`. One with its state can
+            take more components, and if that state is exact, `scale`, `ddof` and
+            `feature_factor`. Anything else is an error that asks for a new fit.
+
+        Returns
+        -------
+        StreamingPCA
+            This model is unchanged.
+
+        Examples
+        --------
+        >>> import numpy as np, streampca
+        >>> X = np.random.default_rng(0).normal(size=(1000, 20))
+        >>> streampca.fit(X, 3).with_options(n_components=5, scale=True).components_.shape
+        (5, 20)
+        """
+        check_keywords(changes, ModelKeywords, "n_components")
+        fitted, options = second_thoughts.with_options(self._finished(), self._options, changes)
+        return self._of(fitted, unshared(options))
+
+    def _finished(self) -> Fitted:
+        """A copy that shares no state with this model."""
+        with self._reading:
+            fitted = self._seen
+            return replace(fitted, state=fitted.state and fitted.state.finished())
+
+    def estimate_rank(self) -> int:
+        """How many components stand above the noise, by Gavish and Donoho's threshold (2014).
+
+        It assumes noise of one size in all features of the scaled space. A model with an exact
+        state takes that size from the median singular value, whatever `n_components` is. Any
+        other takes it from what its components leave, and needs some that lie in the noise.
+
+        Returns
+        -------
+        int
+
+        Examples
+        --------
+        >>> import numpy as np, streampca
+        >>> rng = np.random.default_rng(0)
+        >>> X = rng.normal(size=(1000, 4)) @ rng.normal(size=(4, 60)) + rng.normal(size=(1000, 60))
+        >>> streampca.fit(X, 2).estimate_rank()
+        4
+        """
+        return second_thoughts.estimate_rank(self._finished(), self._options)
+
+    def sampling_error(self, n_effective: float | None = None) -> np.ndarray:
+        """Each variance's sampling error, λ √(2 / n), after North and others (1982).
+
+        Components whose variances lie within these errors of each other are mixed at random.
+
+        Parameters
+        ----------
+        n_effective : float, optional
+            The number of independent samples, which autocorrelation makes smaller than the
+            default, `n_samples_seen_`.
+
+        Returns
+        -------
+        ndarray (k,)
+        """
+        model = self._model
+        if n_effective is not None and not (isinstance(n_effective, Real) and n_effective > 0):
+            raise OptionError(f"n_effective={n_effective!r} is not valid; give a positive number")
+        return model.explained_variance * np.sqrt(2 / (n_effective or model.n_samples_seen))
 
     def get_covariance(self) -> np.ndarray:
         """The covariance of the probabilistic PCA model.
@@ -401,7 +513,7 @@ class StreamingPCA(Attributes):
         return self._model.covariance()
 
     def affine(self) -> tuple[np.ndarray, np.ndarray]:
-        """The model as an affine map. A model with `clip` has none.
+        """The model as an affine map, unless it clips, removes effects or scales counts.
 
         Returns
         -------
@@ -409,6 +521,11 @@ class StreamingPCA(Attributes):
         b : ndarray (k,)
             The scores are preprocessed X @ W + b.
         """
+        if self._options.clip or self._options.scale == "poisson" or self._seen.design:
+            raise OptionError(
+                'a model with clip, groups, covariates or scale="poisson" is not an affine map; '
+                "use transform"
+            )
         return self._model.affine()
 
     def components_labeled(self) -> Data:
@@ -437,10 +554,9 @@ class StreamingPCA(Attributes):
             For a path, a new AnnData with the file's `obs` and `var` and no `X`.
         """
         is_path = isinstance(adata, str | os.PathLike)
-        model, features = self._snapshot()
-        if scores is None:
-            rows = self._projection(model, features)
-            scores = apply(rows, adata, features.labels, None, False, {})
+        now = self._frozen()
+        model, features = now._model, now._seen.features
+        scores = now.transform(adata) if scores is None else scores
         filled = labelled.anndata_without_values(adata) if is_path else adata
         labelled.fill_anndata(filled, scores, model, features, self._options)
         return filled if is_path else None

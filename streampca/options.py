@@ -160,7 +160,12 @@ class _Variances(TypedDict, total=False):
     ]
 
 
-class ModelKeywords(_Variances, total=False):
+class _Design(TypedDict, total=False):
+    groups: Annotated[Data, Option(None, "Centre each group on its own mean.", _GROUPS)]
+    covariates: Annotated[Data, Option(None, "Remove these columns' linear fit.", _COVARIATES)]
+
+
+class ModelKeywords(_Variances, _Design, total=False):
     solver: Annotated[
         str,
         Option("auto", "covariance, gram, krylov or incremental; auto goes by the data's size."),
@@ -176,8 +181,6 @@ class ModelKeywords(_Variances, total=False):
     ]
     features: Annotated[Data, Option(None, "The features to use; all by default.", _FEATURES)]
     feature_factor: Annotated[Data, Option(None, "Multiplies each feature after scaling.", _FACTOR)]
-    groups: Annotated[Data, Option(None, "Centre each group on its own mean.", _GROUPS)]
-    covariates: Annotated[Data, Option(None, "Remove these columns' linear fit.", _COVARIATES)]
     missing: Annotated[
         Literal["error", "mean", "drop_samples", "drop_features"],
         Option("error", "What to do with scattered gaps. Empty samples and features are left out."),
@@ -267,7 +270,13 @@ class _Fitting(_Weights, total=False):
 class PassKeywords(ReadKeywords, _Resources, total=False): ...
 
 
-class FitKeywords(PassKeywords, _Fitting, total=False): ...
+class MapKeywords(PassKeywords, _Design, total=False): ...
+
+
+class RegressKeywords(PassKeywords, _Fitting, total=False): ...
+
+
+class FitKeywords(MapKeywords, _Fitting, total=False): ...
 
 
 class StatsKeywords(_Variances, PassKeywords, _Weights, total=False): ...
@@ -330,6 +339,9 @@ class ModelOptions(_record(_Components, ModelKeywords)):  # type: ignore[misc]
                 self.clip,
                 "scale=True too: it limits standardised values",
             )
+        if self.scale == "poisson":
+            wanted = '"error" or "drop_samples": a gap leaves the sums for scale="poisson" unknown'
+            _require(self.missing in ("error", "drop_samples"), "missing", self.missing, wanted)
         if sketch and isinstance(k, int):
             _require(sketch >= k, "sketch_size", sketch, f"a count of {k} or more")
 
@@ -358,7 +370,7 @@ class ReadOptions(_record(ReadKeywords)):  # type: ignore[misc]
         return [name for name in self.given() if name not in later]
 
 
-class RunOptions(_record(_Resources, _Fitting)):  # type: ignore[misc]
+class RunOptions(_record(_Resources, _Fitting, _Design)):  # type: ignore[misc]
     """How a pass is made. Holds for one call."""
 
 

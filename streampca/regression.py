@@ -14,10 +14,10 @@ from .options import (
     AllKeywords,
     Components,
     Data,
-    FitKeywords,
     ModelOptions,
     PassKeywords,
     PathLike,
+    RegressKeywords,
     documented,
     pick,
     split_call,
@@ -28,6 +28,7 @@ from .solvers.running import define_problem, run_job
 from .solvers.scaling import Scaling
 from .solvers.spectrum import ONE_PASS_RESOLUTION, wanted
 from .sources.building import Request
+from .sources.designs import side_names
 from .sources.features import Features
 from .sources.opening import open_source
 from .sources.scans import RowScan
@@ -105,9 +106,14 @@ class Regression:
         moments = scaling.shift[used], scaling.remainder[used], scaling.var[used]
         function = Projection(*moments, basis, self._options.missing, self._level)
 
+        reading = split_call(options, PassKeywords)[0]
+
         def scan_for(source: Source) -> RowScan:
             needed = None if mask.all() else np.flatnonzero(mask)
-            return RowScan(source, features.steps(source, self._options.preprocess, needed))
+            steps = features.steps(source, self._options, needed, reading.absent)
+            if reading.absent == "mean" and len(absent := features.absent_in(source, needed)):
+                steps.stand_ins = absent, scaling.mean[used][absent]
+            return RowScan(source, steps)
 
         flat = self.coef_.ndim == 1
         rows = RowFunction(function, function.width, scan_for, "prediction", basis.size, flat)
@@ -173,7 +179,7 @@ def _solve(
     return coef, (along * steps).sum(axis=0), len(values)
 
 
-@documented(FitKeywords, *_MODEL_OPTIONS)
+@documented(RegressKeywords, *_MODEL_OPTIONS)
 def regress(
     X: Data, y: Data, n_components: Components = None, **options: Unpack[AllKeywords]
 ) -> Regression:
@@ -206,11 +212,13 @@ def regress(
     >>> np.allclose([model.coef_[0], model.intercept_], [2, 1])
     True
     """
-    reading, run = split_call(options, FitKeywords, *_MODEL_OPTIONS)
+    reading, run = split_call(options, RegressKeywords, *_MODEL_OPTIONS)
     model = ModelOptions(n_components, ddof=0, **pick(options, ModelOptions))
     if model.missing == "mean":
         raise OptionError('regress takes missing="drop_samples" or "drop_features", not "mean"')
-    source = open_source(X, Request(reading, column_allowed=True), "X")
+    if isinstance(model.scale, str):
+        raise OptionError(f"regress takes scale=True or False, not {model.scale!r}")
+    source = open_source(X, Request(reading, column_allowed=True, sides=side_names(run, y)), "X")
     problem = define_problem(source, model, reading, run, y=y)
     targets, features, width = problem.scan.sides.get("y"), problem.features, problem.features.width
     if targets is None:

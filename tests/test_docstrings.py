@@ -43,7 +43,7 @@ def test_every_parameter_is_documented(public):
         names |= set(get_args(parameters["options"].annotation)[0].__annotations__)
     if public is streampca.regress:  # it refuses these options of the model
         names -= {"solver", "whiten", "clip", "ddof", "feature_factor"}
-        names -= {"sketch_size", "tol", "max_passes", "random_state"}
+        names -= {"sketch_size", "tol", "max_passes", "random_state", "groups", "covariates"}
     assert entries(public, "Parameters") == names
 
 

@@ -158,6 +158,16 @@ def take_columns(data: Matrix, columns: Array) -> Matrix:
     return data.take(columns, axis=1) if is_dense(data) else sparse.canonical(data[:, columns])
 
 
+def with_columns(data: Matrix, columns: Array, values: Array) -> Matrix:
+    """A copy with one value down each of some columns. Dense rows without any value stay so."""
+    if not is_dense(data):
+        return sparse.replace_columns(data, columns, np.tile(values, (data.shape[0], 1)))
+    out = data.astype(np.float64)
+    out[:, columns] = np.nan
+    out[np.ix_(~np.isnan(out).all(axis=1), columns)] = values
+    return out
+
+
 def in_float64(data: Matrix, name: str, space: Workspace) -> Matrix:
     """Dense data as a copy in a buffer, to be changed in place. Sparse data is left as it is."""
     if not is_dense(data):

@@ -17,6 +17,7 @@ import numpy as np
 from ..errors import DataError, NotFoundError, OptionError, ReadError
 from ..formats.labels import Coordinate, Labels
 from ..kernels.dense import read_only
+from ..kernels.effects import Design
 from ..kernels.workspace import aligned
 from ..options import CHOICES, ModelOptions, PathLike
 from ..solvers import format_1
@@ -80,14 +81,15 @@ def _optional(group: Group, name: str, *shape: int | None) -> Array | None:
 
 
 def _write_options(group: Group, options: ModelOptions) -> None:
-    """Each under its keyword. Those that refer to features are kept with the features."""
+    """Each under its keyword. Those that refer to features or side columns are kept elsewhere."""
     count, seed = options.n_components or "all", options.random_state
     spelled = {"n_components": count, "preprocess": json.dumps(options.preprocess)}
     spelled |= {"random_state": seed if seed < 2**63 else str(seed)}
-    _put(group, vars(options) | spelled | {"features": None, "feature_factor": None})
+    elsewhere = dict.fromkeys(("features", "feature_factor", "groups", "covariates"))
+    _put(group, vars(options) | spelled | elsewhere)
 
 
-def _read_options(group: Group, features: Features) -> ModelOptions:
+def _read_options(group: Group, features: Features, design: Design | None) -> ModelOptions:
     settings = _scalars(group, *group.attrs)
     flags = (name for name, value in settings.items() if type(value) is int)
     settings |= {name: bool(settings[name]) for name in flags if True in CHOICES.get(name, ())}
@@ -102,6 +104,8 @@ def _read_options(group: Group, features: Features) -> ModelOptions:
         **settings,
         features=features.narrow(np.asarray(names)) if named else chosen,
         feature_factor=features.labelled_factor(),
+        groups=(design and design.groups) or None,
+        covariates=(design and design.named and design.covariates) or None,
     )
 
 
@@ -141,6 +145,8 @@ def _read_features(group: Group) -> Features:
 def _write_model(file: Group, model: Model) -> None:
     _put(file, _fields(model, "components", "feature_mask", "bounds", *_PER_COMPONENT))
     _put(file, _fields(model, "noise_variance", "n_samples_seen", *_PER_FEATURE))
+    _put(file, _fields(model, "resolution"))
+    records.write(file, "effects", model.effects, SCHEMA)
     _put(file.create_group("info"), _fields(model.info, "residuals", *_INFO))
 
 
@@ -149,6 +155,10 @@ def _read_model(file: Group, total: int) -> Model:
     values = _scalars(file, "noise_variance", "n_samples_seen")
     values |= {name: _array(file, name, len(components)) for name in _PER_COMPONENT}
     values |= {name: _array(file, name, total) for name in _PER_FEATURE}
+    if "resolution" in file.attrs:
+        values |= _scalars(file, "resolution")
+    if "effects" in file:
+        values["effects"] = records.build(records.read_tree(file["effects"]), SCHEMA)
     return Model(
         components=components,
         feature_mask=_array(file, "feature_mask", total, dtype=bool),
@@ -222,6 +232,7 @@ def save(path: PathLike, fitted: Fitted, options: ModelOptions, overwrite: bool)
     with writing_sealed(target, FORMAT) as file:
         _put(file, {"format": FORMAT, "format_version": VERSION})
         _put(file, {"input_epsilon": fitted.epsilon, "absent_chunks": fitted.absent_chunks})
+        _put(file, {"design": fitted.design and json.dumps(fitted.design._asdict())})
         _write_options(file.create_group("options"), options)
         try:
             _write_features(file.create_group("features"), fitted.features)
@@ -235,7 +246,11 @@ def save(path: PathLike, fitted: Fitted, options: ModelOptions, overwrite: bool)
 
 def _read(file: Group) -> tuple[Fitted, ModelOptions]:
     features = _read_features(file["features"])
-    options = _read_options(file["options"], features)
+    design = None
+    if "design" in file.attrs:
+        stored = json.loads(file.attrs["design"])
+        design = Design(stored["groups"], tuple(stored["covariates"]), stored["named"])
+    options = _read_options(file["options"], features, design)
     model = state = None
     if "state" in file:
         state = _read_state(file, features.width, options.missing)
@@ -244,7 +259,7 @@ def _read(file: Group) -> tuple[Fitted, ModelOptions]:
         shift, remainder = exact_sum(model.shift, model.remainder)  # format 1's shift was a sample
         model = replace(model, shift=shift, remainder=remainder)
     epsilon, absent = _scalars(file, "input_epsilon", "absent_chunks").values()
-    return Fitted(features, epsilon, model, state, absent), options
+    return Fitted(features, epsilon, model, state, absent, design), options
 
 
 def load(path: PathLike) -> tuple[Fitted, ModelOptions]:

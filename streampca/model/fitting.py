@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from ..errors import ConvergenceError
 from ..kernels.dense import read_only
+from ..kernels.effects import Design
 from ..options import ModelOptions, ReadOptions, RunOptions
 from ..solvers.running import define_problem, run_job, solve_as_planned
 from ..sources.features import Features
@@ -21,6 +22,7 @@ class Fitted:
     model: Model | None = None
     state: Accumulator | None = None
     absent_chunks: int = 0
+    design: Design | None = None
 
 
 def detached(features: Features) -> Features:
@@ -40,7 +42,7 @@ def fit_source(
     model = Model.of(spectrum, scaling, features, options, source.rounding, passes, absent)
     if job.scan.steps.bounds is not None or job.scan.steps.fill is not None:
         state = None  # clipped or filled values depend on moments that more rows would change
-    fitted = Fitted(detached(features), source.rounding, model, state, absent)
+    fitted = Fitted(detached(features), source.rounding, model, state, absent, problem.scan.design)
     if converged:
         return fitted, None
     return fitted, ConvergenceError(

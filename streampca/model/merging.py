@@ -7,6 +7,7 @@ from dataclasses import fields
 import numpy as np
 
 from ..errors import DataError, OptionError
+from ..kernels.effects import Design
 from ..options import ModelOptions
 from ..summaries.accumulator import Accumulator
 from .fitting import Fitted
@@ -15,6 +16,7 @@ from .streams import continuable, solver_settings
 # Merged models must agree in all other options. These are compared once resolved, or play no part.
 _NOT_COMPARED = {
     "features", "feature_factor", "solver", "sketch_size", "tol", "max_passes", "random_state",
+    "groups", "covariates",
 }  # fmt: skip
 
 
@@ -44,7 +46,7 @@ def _weighted(state: Accumulator, factor: float, name: str) -> Accumulator:
     done = state.finished(name)
     done.summary = done.summary.continuable()
     if factor != 1:
-        done.summary.scale_weights(factor)
+        done.scale_weights(factor)
     return done
 
 
@@ -67,6 +69,8 @@ def merge(
         if difference := features.difference(each.features):
             raise DataError(f"models {labelled} and {at} differ in {difference}")
     _check_alike([(at, solver_settings(state)) for at, state in states.items()])
+    designs = [(at, (each.design or Design())._asdict()) for at, each in begun.items()]
+    _check_alike(designs)
     # One copy at a time, since each may be d × d.
     copies = (_weighted(state, factors[at], f"model {at}") for at, state in states.items())
     merged = next(copies)
@@ -74,4 +78,4 @@ def merge(
         merged.merge(other)
     epsilon = max(each.epsilon for each in begun.values())
     absent = sum(each.absent_chunks for each in begun.values())
-    return Fitted(features, epsilon, None, merged, absent)
+    return Fitted(features, epsilon, None, merged, absent, begun[labelled].design)

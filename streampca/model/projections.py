@@ -12,6 +12,7 @@ from ..kernels import blocks, dense
 from ..kernels.blocks import Block
 from ..kernels.ops import ops_for
 from ..kernels.workspace import Workspace, quiet
+from ..options import ModelOptions
 from .results import Model
 
 Array = np.ndarray
@@ -114,8 +115,8 @@ def _reciprocal(values: Array) -> Array:
 class Reconstruction:
     """From scores back to features. A feature whose factor is zero comes back as its centre."""
 
-    def __init__(self, model: Model) -> None:
-        self.width = len(model.shift)
+    def __init__(self, model: Model, poisson: bool) -> None:
+        self.width, self.poisson = len(model.shift), poisson
         # The centre is a last row, which a column of ones adds within the product.
         self.basis = np.empty((len(model.components) + 1, self.width))
         np.multiply(model.components, _reciprocal(model.multiplier), out=self.basis[:-1])
@@ -125,10 +126,33 @@ class Reconstruction:
     def __call__(self, block: Block, space: Workspace) -> Array:
         if not blocks.all_finite(block.data):
             block.refuse_infinity()
-        scores = np.ones((len(block), len(self.basis)))
-        scores[:, :-1] = blocks.to_dense(block.data)
+        out = self.of_scores(blocks.to_dense(block.data), space)
+        if self.poisson:  # a row of counts over the root of its sum adds up to that root
+            out *= np.nansum(out, axis=1, keepdims=True)
+        return out
+
+    def of_scores(self, values: Array, space: Workspace) -> Array:
+        scores = np.ones((len(values), len(self.basis)))
+        scores[:, :-1] = values
         out = space.buffer("reconstruction", (len(scores), self.width))
         return np.matmul(scores, self.basis, out=out)
+
+
+class RoundTrip:
+    """From the data to its scores and back, with what the steps took out of it put back in."""
+
+    def __init__(self, model: Model, options: ModelOptions) -> None:
+        self.there, self.effects = projection_of(model, options.missing), model.effects
+        self.back = reconstruction_of(model, options.scale == "poisson")
+        self.width = self.back.width
+
+    def __call__(self, block: Block, space: Workspace) -> Array:
+        out = self.back.of_scores(self.there(block, space), space)
+        if self.back.poisson:
+            out *= np.asarray(block.data.sum(axis=1)).reshape(-1, 1)
+        if self.effects:
+            out += self.effects.fitted(block)
+        return out
 
 
 @_kept_with_model

@@ -1,15 +1,15 @@
 """A fitted model: the choice of k, signs and whitening, the same for every solver."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from ..errors import OptionError
 from ..kernels.dense import row_slices
+from ..kernels.effects import Effects
 from ..options import ModelOptions
 from ..solvers.scaling import Scaling
-from ..solvers.spectrum import Spectrum, wanted
+from ..solvers.spectrum import ONE_PASS_RESOLUTION, Spectrum, wanted
 from ..sources.features import Features
 
 Array = np.ndarray
@@ -74,9 +74,9 @@ def _fix_signs(components: Array) -> None:
         some += 0.0  # no negative zeros
 
 
-def rounding_variance(scaling: Scaling, epsilon: float) -> Array:
+def rounding_variance(scaling: "Scaling | Model", epsilon: float) -> Array:
     """Per feature, a few times the variance that rounding to the input's dtype adds."""
-    size = scaling.mean**2 + scaling.var
+    size = scaling.mean**2 + scaling.var + (scaling.effects.shift**2 if scaling.effects else 0)
     arithmetic = 4 * min(epsilon, 2.0**-23) ** 2 * scaling.var
     return (epsilon**2 * size / 4 + arithmetic) * scaling.multiplier**2
 
@@ -86,7 +86,7 @@ class Model:
     """The results, in arrays over all d features.
 
     Scores are ((x - shift - remainder) * multiplier) @ components.T * whitening, where x has been
-    preprocessed and clipped to `bounds`.
+    preprocessed, freed of `effects` and clipped to `bounds`.
     """
 
     components: Array
@@ -105,6 +105,8 @@ class Model:
     bounds: Array | None
     n_samples_seen: int
     info: Info
+    effects: Effects | None = None
+    resolution: float = ONE_PASS_RESOLUTION  # of λ₁: a smaller variance is only rounding
 
     @classmethod
     def of(
@@ -129,12 +131,6 @@ class Model:
         exact = not spectrum.bound and len(known) >= rank
         rest = known[count:].sum() if exact else max(0.0, total - values.sum())
         noise = float(rest / divisor / (available - count)) if available > count else 0.0
-        whitening = np.ones(count)
-        if options.whiten:
-            per_feature = rounding_variance(scaling, epsilon)
-            rounding = np.einsum("ij,ij,j->i", components, components, per_feature)
-            real = variances > np.maximum(rounding, spectrum.resolution * variances[0])
-            whitening = real / np.sqrt(np.where(real, variances, 1))
         residuals = None if spectrum.residuals is None else spectrum.residuals[:count] / divisor
         info = Info(
             spectrum.solver,
@@ -148,7 +144,7 @@ class Model:
             dropped_samples=scaling.dropped_rows,
             dropped_features=int(np.count_nonzero(~scaling.used)) - scaling.absent_features,
         )
-        return cls(
+        model = cls(
             components=features.widen(components, 0),
             explained_variance=variances,
             explained_variance_ratio=values / (total or 1),
@@ -161,10 +157,42 @@ class Model:
             shift=features.widen(scaling.shift, 0),
             remainder=features.widen(scaling.remainder, 0),
             multiplier=features.widen(scaling.multiplier, 0),
-            whitening=whitening,
+            whitening=np.ones(count),
             bounds=None if scaling.bounds is None else features.widen(scaling.bounds, 0),
             n_samples_seen=scaling.rows,
             info=info,
+            effects=scaling.effects and scaling.effects.changed(lambda x: features.widen(x, 0)),
+            resolution=spectrum.resolution,
+        )
+        return model.leading(count, True, epsilon) if options.whiten else model
+
+    @property
+    def available(self) -> int:
+        """How many components there are in all."""
+        return min(self.n_samples_seen, int(np.count_nonzero(self.feature_mask)))
+
+    def leading(self, count: int, whiten: bool, epsilon: float) -> "Model":
+        """The model of the first few components."""
+        components, variances = self.components[:count], self.explained_variance[:count]
+        whitening, noise = np.ones(count), self.noise_variance
+        if whiten:
+            per_feature = np.nan_to_num(rounding_variance(self, epsilon))
+            rounding = np.einsum("ij,ij,j->i", components, components, per_feature)
+            real = variances > np.maximum(rounding, self.resolution * variances[0])
+            whitening = real / np.sqrt(np.where(real, variances, 1))
+        if count < len(self.components):
+            rest = noise * (self.available - len(self.components))
+            noise = float(rest + self.explained_variance[count:].sum()) / (self.available - count)
+        residuals = None if self.info.residuals is None else self.info.residuals[:count]
+        return replace(
+            self,
+            components=components,
+            explained_variance=variances,
+            explained_variance_ratio=self.explained_variance_ratio[:count],
+            singular_values=self.singular_values[:count],
+            noise_variance=noise,
+            whitening=whitening,
+            info=replace(self.info, residuals=residuals),
         )
 
     @property
@@ -178,8 +206,6 @@ class Model:
         return None if self.feature_mask.all() else np.flatnonzero(self.feature_mask)
 
     def affine(self) -> tuple[Array, Array]:
-        if self.bounds is not None:
-            raise OptionError("a model with clip is not an affine map; use transform")
         matrix = (self.components * self.multiplier).T * self.whitening
         return matrix, -(self.shift @ matrix + self.remainder @ matrix)
 

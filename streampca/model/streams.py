@@ -15,11 +15,12 @@ from ..options import ModelOptions, ReadOptions, RunOptions
 from ..passes.budgets import COMPILED_WORK
 from ..passes.machine import Machine, blas_threads
 from ..passes.progress import Progress
-from ..solvers.job import BLAS_PRODUCT, Problem, StreamSolver
+from ..solvers.job import BLAS_PRODUCT, Problem, StreamSolver, new_accumulator
 from ..solvers.planning import SOLVERS, choose
 from ..solvers.running import define_problem, run_job
 from ..solvers.scaling import Scaling
 from ..sources.batches import Batches
+from ..sources.designs import DesignColumns
 from ..sources.features import Features
 from ..sources.scans import RowScan
 from ..sources.side_columns import row_scan, with_weights
@@ -28,6 +29,7 @@ from ..storage.arrays import ReadCounts
 from ..storage.parts import Limits
 from ..summaries.accumulator import Accumulator
 from ..summaries.covariance import Covariance
+from ..summaries.least_squares import LeastSquares
 from ..summaries.low_rank import LowRank
 from .fitting import Fitted, detached
 from .results import Model
@@ -40,7 +42,10 @@ def _begin(source: Source, options: ModelOptions, reading: ReadOptions, run: Run
     """An empty model for streams like `source`."""
     problem = define_problem(source, options, reading, run, streamed=True)
     summary = cast(StreamSolver, SOLVERS[choose(problem)[0].solver]).new_summary(problem)
-    return Fitted(detached(problem.features), 0.0, state=Accumulator(summary, options.missing))
+    scan = problem.scan
+    fit = LeastSquares() if scan.design else None
+    state = new_accumulator(lambda: summary, options.missing, fit, scan.steps.poisson)
+    return Fitted(detached(problem.features), 0.0, state=state, design=scan.design)
 
 
 def continuable(fitted: Fitted, options: ModelOptions, action: str) -> Accumulator:
@@ -126,6 +131,8 @@ def _add_source(
     assert state is not None
     if source.shape[0] == 0:
         return
+    if state.fit:
+        state.fit.levels = scan.levels  # which begin with those that it has
     if source.in_memory and source.stored_values <= BATCH_VALUES and run.checkpoint is None:
         rows = source.stored_rows
         for block in scan.blocks((0, rows), Limits(rows, rows), space, ReadCounts()):
@@ -168,20 +175,31 @@ def with_rows(
     space: Workspace,
 ) -> Fitted:
     """A model with the data's rows added. `fitted` stays as it is, whatever happens."""
+    first = data.head if isinstance(data, Batches) else data
     if fitted:
         state = continuable(fitted, options, "take more rows").draft()
         state.summary = state.summary.continuable()
-        draft = Fitted(fitted.features, fitted.epsilon, fitted.model, state, fitted.absent_chunks)
+        draft = Fitted(**{**vars(fitted), "state": state})
     else:
-        draft = _begin(data.head if isinstance(data, Batches) else data, options, reading, run)
-    features = draft.features
+        draft = _begin(first, options, reading, run)
+    if reading.absent == "mean":
+        raise OptionError(
+            'absent="mean" cannot be right while the mean is being fitted; use "zero"'
+        )
+    features, columns = draft.features, None
+    if draft.state and draft.state.fit:
+        whole, levels = first is data, draft.state.fit.levels
+        columns = DesignColumns(run, reading, first, whole, draft.design, levels)
     for source, own in _batches(data, reading, run):
-        steps = features.steps(source, options.preprocess, features.chosen)
+        steps = features.steps(source, options, features.chosen, reading.absent)
         scan = row_scan(source, steps, reading, options.missing, sample_weight=own.sample_weight)
+        scan = columns.attach(scan) if columns else scan
         try:
             _add_source(draft, scan, options, own, space)
         except GapError as error:
             raise _on_a_stream(error, options, source) from None
+    if columns:
+        columns.finish()
     return draft
 
 

@@ -58,6 +58,7 @@ class RowFunction:
     flat: bool = False
     input_name: str = "the array"
     model: Model | None = None
+    finish: Callable[[], None] = lambda: None  # checks the side columns after the last batch
 
     def shape(self, rows: int) -> tuple[int, ...]:
         return (rows,) if self.flat else (rows, self.width)
@@ -242,6 +243,7 @@ def _spool(
             stored.append(_shifted(_stored_rows(source), offset))
             count, offset = count + source.shape[0], offset + source.stored_rows
             dtype = np.promote_types(dtype, _float_for(source.dtype))
+        rows.finish()
         file.seek(0)
         with output.sink(rows, dtype, source.features, samples, _joined(stored, offset)) as sink:
             for piece in row_slices(count, max(1, CHUNK_BYTES // row_bytes)):
@@ -262,7 +264,9 @@ def map_rows(
         if output is None:
             if isinstance(data, Source):
                 return _in_memory(rows, data, run, progress)
-            return np.concatenate([_in_memory(rows, counted(b), run, progress) for b in data])
+            pieces = [_in_memory(rows, counted(batch), run, progress) for batch in data]
+            rows.finish()
+            return np.concatenate(pieces)
         if isinstance(data, Batches) or data.order is not None or output.writer.in_order:
             _spool(rows, data, output, run, progress)
         else:

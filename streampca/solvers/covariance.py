@@ -11,7 +11,7 @@ from ..kernels import dense, sparse
 from ..kernels.blocks import DENSE_PIECE
 from ..kernels.eigen import leading_eigenpairs, singular_rows
 from ..options import ModelOptions
-from ..passes.budgets import Demand, choose_budget, decodings
+from ..passes.budgets import Demand, decodings
 from ..passes.machine import blas_threads
 from ..passes.tasks import Budget
 from ..summaries.accumulator import Accumulator
@@ -131,7 +131,7 @@ def _refinement(problem: Problem) -> tuple[Demand, Budget]:
         solve=11 * matrix + problem.model_bytes,
     )
     what = "resolving variances below 1e-9 of the largest, which fewer components would avoid,"
-    return demand, choose_budget(problem.scan, demand, problem.machine, what)
+    return demand, problem.within_memory(demand, what)
 
 
 def refinement_bytes(problem: Problem) -> int:
@@ -218,7 +218,9 @@ def solve(job: Job) -> Solution:
     trial = None
     if problem.float32_allowed and job.estimate.budget.large:
         count = options.count(min(problem.rows, problem.width))
-        trial = Float32Trial(count, options.share, problem.rows, options.scale, problem.factor)
+        trial = Float32Trial(
+            count, options.share, problem.rows, bool(options.scale), problem.factor
+        )
 
     def accumulate(name: str, trial: Float32Trial | None) -> Accumulator:
         job.seen = None  # a pass that failed its audit is nothing to compare with
@@ -230,7 +232,8 @@ def solve(job: Job) -> Solution:
         found, scaling, data, _ = audited(accumulate, job.scaling, trial, options)
     assert data is not None and isinstance(data.summary, Covariance)
     # Centred rows span one direction fewer than there are, and the last variance is then exactly 0.
-    resolvable = found.values[: min(len(found.vectors), scaling.rows - options.center)]
+    spanned = scaling.rows - (scaling.effects.count if scaling.effects else options.center)
+    resolvable = found.values[: max(0, min(len(found.vectors), spanned))]
     if needs_refining(resolvable) and _is_refinable(problem):
         found = _refined(job, data.summary, scaling)
     return Solution(found, scaling, data)

@@ -31,7 +31,7 @@ def estimate(problem: Problem) -> Estimate:
     surveys = _needs_survey(problem.options, size, width)
     if surveys and problem.streamed:
         raise OptionError(
-            f"scale=True cannot be right on a stream that is truncated to sketch_size={size} of "
+            f"scale cannot be right on a stream that is truncated to sketch_size={size} of "
             f"{width} features: the scale is known only at the end, and a truncated SVD cannot be "
             "rescaled. Fit a file, or pass feature_factor=1/std from streampca.stats, or allow "
             f"the covariance solver {format_size(48 * width**2)} of memory"
@@ -64,12 +64,11 @@ def new_summary(problem: Problem) -> LowRank:
 
 def _needs_survey(options: ModelOptions, size: int, width: int) -> bool:
     """A truncated factor cannot be rescaled afterwards, so the scale must be known beforehand."""
-    return options.scale and not options.clip and size < width
+    return bool(options.scale) and not options.clip and size < width
 
 
 def spectrum(summary: LowRank, scaling: Scaling, options: ModelOptions) -> Spectrum:
-    applied = np.ones(1) if summary.multiplier is None else summary.multiplier
-    rows = summary.factor * (scaling.multiplier / np.where(applied == 0, 1, applied))
+    rows = summary.unscaled() * scaling.multiplier
     if scaling.uncentred.any():
         rows = np.vstack([rows, scaling.uncentred * scaling.multiplier])
     singular, vectors = singular_rows(rows)

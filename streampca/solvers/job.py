@@ -7,16 +7,20 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from ..kernels.blocks import DENSE_PIECE
+from ..kernels.effects import DENSE_GROUPS
 from ..kernels.eigen import uses_full_decomposition
 from ..options import ModelOptions
 from ..passes.budgets import Demand, choose_budget
 from ..passes.machine import Machine
 from ..passes.runner import Runner
 from ..passes.tasks import Budget
+from ..sources.cursor import values_of
 from ..sources.features import Features
 from ..sources.scans import RowScan
 from ..summaries.accumulator import Accumulator
-from ..summaries.moments import Variances
+from ..summaries.least_squares import GappyLeastSquares, LeastSquares
+from ..summaries.moments import Variances, unset
 from ..summaries.statistics import Statistics
 from .scaling import Scaling
 from .spectrum import Spectrum
@@ -87,12 +91,27 @@ class Problem:
 
     def budget(self, demand: Demand, solver: str) -> Budget:
         what = f"the {solver} solver, for {self.count} components of {self.width:,} features,"
+        return self.within_memory(demand, what)
+
+    def within_memory(self, demand: Demand, what: str) -> Budget:
+        """The budget for a demand, to which that of groups and covariates is first added."""
+        if design := self.scan.design:
+            groups = 1 if self.scan.levels is None else len(self.scan.levels)
+            terms = 1 + len(design.covariates)
+            fills = self.options.missing == "mean" and not self.streamed
+            held = 8 * self.width * (groups * terms * (terms + 1) if fills else groups + terms)
+            demand.state, demand.solve = demand.state + held, demand.solve + 5 * held
+            demand.scratch += 6 * held + 40 * DENSE_PIECE * self.source.sparse
+            demand.shared += 3 * held + 16 * terms * (self.source.stored_rows or 0)
+            demand.per_value, demand.tiled = demand.per_value + 8 + 16 * fills, False
+            demand.per_row += 32 * (terms + min(groups, DENSE_GROUPS))
+            what += f" with {groups:,} groups and {terms - 1} covariates,"
         return choose_budget(self.scan, demand, self.machine, what)
 
     def survey_budget(self, per_value: int = 8) -> Budget:
         width, seconds = self.width, 3 * SWEEP * self.values
         demand = Demand(seconds, 64 * width, VECTOR_BYTES * width, per_value, rows=1)
-        return choose_budget(self.scan, demand, self.machine, f"a pass over {width:,} features")
+        return self.within_memory(demand, f"a pass over {width:,} features")
 
 
 class Estimate(NamedTuple):
@@ -116,8 +135,10 @@ class Solution(NamedTuple):
     converged: bool = True
 
 
-def _accumulator(make: Callable[[], Variances], missing: str) -> Accumulator:
-    return Accumulator(make(), missing)
+def new_accumulator(
+    make: Callable[[], Variances], missing: str, fit: LeastSquares | None, poisson: bool
+) -> Accumulator:
+    return Accumulator(make(), missing, fit=fit and fit.copy(), totals=unset() if poisson else None)
 
 
 @dataclass(eq=False)
@@ -133,7 +154,10 @@ class Job:
         self.scan, self.options = self.problem.scan, self.problem.options
 
     def folding(self, make: Callable[[], Variances]) -> Callable[[], Accumulator]:
-        return partial(_accumulator, make, self.options.missing)
+        """Effects are fitted in the pass itself, unless its steps subtract known ones."""
+        scan = self.scan
+        fit = LeastSquares(scan.levels) if scan.design and not scan.steps.effects else None
+        return partial(new_accumulator, make, self.options.missing, fit, scan.steps.poisson)
 
     def accumulate(
         self, name: str, make: Callable[[], Variances], budget: Budget | None = None
@@ -147,7 +171,8 @@ class Job:
 
     def scaling(self, data: Accumulator) -> Scaling:
         """The scaling from a whole pass, which must agree with that of the pass before."""
-        scaling = Scaling.of(data, self.options, self.problem.features.factor, self.unclipped)
+        factor, effects = self.problem.features.factor, self.scan.steps.effects
+        scaling = Scaling.of(data, self.options, factor, self.unclipped, effects)
         scaling.check_finite()
         if self.seen:
             self.seen.check_same_data(scaling, self.problem.source.name)
@@ -160,14 +185,26 @@ class Job:
 
     def start_clipping(self) -> None:
         self.unclipped, self.seen = self.survey("unclipped"), None
-        self.scan = replace(self.scan, steps=replace(self.scan.steps, bounds=self.unclipped.bounds))
+        bounds, effects = self.unclipped.bounds, self.unclipped.effects
+        self.scan = replace(
+            self.scan, steps=replace(self.scan.steps, bounds=bounds, effects=effects)
+        )
 
     def start_filling(self) -> None:
         """Find each feature's mean over the values that it has, and from now on fill gaps."""
         scan, budget = self.problem.scan, self.problem.survey_budget(48)
-        moments = self.runner.fold("means", scan, Statistics, budget).variances.moments
-        fill = np.where(np.greater(moments.weight, 0), moments.mean, np.nan)
-        self.scan = replace(scan, steps=replace(scan.steps, fill=fill))
+        if scan.design:  # the residuals' mean is zero
+            covariates = scan.sides.get("covariates")
+            origin = (
+                np.nanmean(values_of(covariates, scan.source.chosen), 0) if covariates else unset()
+            )
+            make = partial(GappyLeastSquares, scan.levels, origin)
+            effects = self.runner.fold("means", scan, make, budget).effects()
+            fill = np.where(np.isnan(effects.offsets).all(axis=0), np.nan, 0)
+        else:
+            moments = self.runner.fold("means", scan, Statistics, budget).variances.moments
+            effects, fill = None, np.where(np.greater(moments.weight, 0), moments.mean, np.nan)
+        self.scan = replace(scan, steps=replace(scan.steps, effects=effects, fill=fill))
         self.unclipped, self.seen, self._stage = None, None, "filled "
 
 

@@ -16,7 +16,7 @@ EXPECTED_STEPS = 5
 def needs_survey(problem: Problem) -> bool:
     """The operator must be the same in every step, so its scale and features must be known."""
     options = problem.options
-    return not options.clip and (options.scale or options.missing == "drop_features")
+    return not options.clip and bool(options.scale or options.missing == "drop_features")
 
 
 def _demand(problem: Problem, block: int, capacity: int) -> Demand:

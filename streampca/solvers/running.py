@@ -7,13 +7,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..errors import GapError
+from ..errors import GapError, OptionError
 from ..options import Data, ModelOptions, ReadOptions, RunOptions
 from ..passes.checkpoint import Checkpoint
 from ..passes.identity import described, digest
 from ..passes.machine import Machine, blas_threads, usable_cores
 from ..passes.progress import Progress
 from ..passes.runner import Runner
+from ..sources.designs import DesignColumns
 from ..sources.features import Features
 from ..sources.lazy import counted
 from ..sources.side_columns import row_scan
@@ -41,10 +42,18 @@ def define_problem(
     machine = Machine.of(run, source.portable and not streamed)
     check_width(source.shape[1], machine)
     features = Features.of(source, options.features, options.feature_factor)
-    steps = Steps(options.preprocess, features.chosen, logged=source.logged)
+    steps = Steps(
+        options.preprocess, features.chosen, options.scale == "poisson", logged=source.logged
+    )
     source = counted(source) if options.solver == "gram" else source
     weights = None if streamed else run.sample_weight
     scan = row_scan(source, steps, reading, options.missing, sample_weight=weights, **sides)
+    if run.groups is not None or run.covariates is not None:
+        if steps.poisson:
+            raise OptionError(
+                'scale="poisson" needs counts, which groups or covariates do not leave'
+            )
+        scan = DesignColumns(run, reading, scan.source, whole=not streamed).attach(scan)
     rows = None if streamed else scan.source.shape[0]
     divisor = np.inf if rows is None or weights is not None else rows - options.ddof
     check_size(options, features.width if rows is None else rows, divisor, features.width)
@@ -60,6 +69,8 @@ def _checkpoint(problem: Problem, run: RunOptions) -> Checkpoint | None:
         **vars(problem.options),
         "features": problem.features.chosen,
         "feature_factor": problem.features.factor,
+        "groups": None if problem.scan.levels is None else problem.scan.levels.tolist(),
+        "covariates": "covariates" in problem.scan.sides or None,
         "float32_allowed": problem.float32_allowed,
     }
     del given["max_passes"]  # a fit that ran out of passes may go on

@@ -6,11 +6,14 @@ from functools import cached_property
 import numpy as np
 
 from ..errors import DataError, NotFittedError, OptionError, ReadError
+from ..kernels.effects import Effects
 from ..kernels.workspace import quiet
 from ..options import ModelOptions
 from ..summaries.accumulator import Accumulator
 
 Array = np.ndarray
+
+EXPLAINED = 1e-24  # residual squares below this share of the explained ones are only rounding
 
 
 class TooFewRowsError(NotFittedError, DataError):
@@ -79,6 +82,7 @@ class Scaling:
     dropped_rows: int = 0
     absent_features: int = 0
     bounds: Array | None = None
+    effects: Effects | None = None  # that x is the residual of
 
     @classmethod
     def of(
@@ -87,6 +91,7 @@ class Scaling:
         options: ModelOptions,
         factor: Array | None,
         unclipped: "Scaling | None" = None,
+        effects: Effects | None = None,
     ) -> "Scaling":
         moments = data.summary.moments.recentred()
         used = data.used if data.rows else np.zeros(0, bool)
@@ -102,8 +107,16 @@ class Scaling:
         check_size(options, data.rows, divisor, int(np.count_nonzero(used)))
         squares = np.where(used, np.maximum(data.summary.squares, 0), 0)
         mean = np.where(used, moments.mean, 0)
+        if effects := data.fit.effects() if data.fit else effects:
+            varies = squares > EXPLAINED * effects.explained
+            squares, mean = squares * varies, mean * varies
         var = squares / divisor
-        scale = feature_scale(options.scale, mean, var)
+        if data.totals is None:
+            scale = feature_scale(
+                options.scale, mean + effects.shift * used if effects else mean, var
+            )
+        else:
+            scale = np.sqrt(np.where(data.totals > 0, data.totals, 1))
         centred = used & options.center
         scaling = cls(
             rows=data.rows,
@@ -121,6 +134,7 @@ class Scaling:
             empty_rows=data.empty_rows,
             dropped_rows=data.dropped_rows,
             absent_features=len(used) - int(np.count_nonzero(data.present)),
+            effects=effects,
         )
         if unclipped:
             kept = ("mean", "var", "scale", "multiplier", "bounds")

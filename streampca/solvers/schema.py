@@ -6,12 +6,14 @@ changes only the right. A new field needs an `absent` value, which is what older
 
 import math
 
+from ..kernels.effects import Effects
 from ..kernels.eigen import Subspace
 from ..passes.runner import Partial
 from ..storage.hdf5.records import Record, Schema
 from ..summaries.accumulator import Accumulator
 from ..summaries.audit import Audit
 from ..summaries.covariance import Covariance, RotatedCovariance
+from ..summaries.least_squares import GappyLeastSquares, LeastSquares
 from ..summaries.low_rank import LowRank
 from ..summaries.moments import Moments, Variances
 from ..summaries.product import Product
@@ -38,12 +40,23 @@ SCHEMA: Schema = {
         {"size": None, "multiplier": None},
     ),
     "Accumulator": Record(
-        Accumulator, _fields("summary missing present ragged rows empty_rows dropped_rows")
+        Accumulator,
+        _fields("summary missing present ragged rows empty_rows dropped_rows fit totals"),
+        {"fit": None, "totals": None},
+    ),
+    "LeastSquares": Record(
+        LeastSquares, _fields("levels shift weights means factor squares"), {"levels": None}
+    ),
+    "Effects": Record(
+        Effects, _fields("levels shift offsets origin slopes explained"), {"levels": None}
     ),
     # Only checkpoints have the rest.
     "Partial": Record(Partial, _fields("fold reached absent_chunks")),
     "RotatedCovariance": Record(
         RotatedCovariance, _fields("moments squares shift remainder basis rotated")
+    ),
+    "GappyLeastSquares": Record(
+        GappyLeastSquares, _fields("levels origin design products"), {"levels": None}
     ),
     "Product": Record(Product, _fields("moments squares basis count product")),
     "Statistics": Record(Statistics, _fields("variances low high nonzero missing rows")),

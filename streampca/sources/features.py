@@ -1,14 +1,16 @@
 """The options that refer to features, resolved against a data set's own."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from ..errors import DataError, OptionError
+from ..errors import DataError, OptionError, listing
 from ..formats.foreign_labels import labelled
-from ..formats.labels import Labelled, Labels
-from ..options import Data, Step
+from ..formats.labels import Coordinate, Labelled, Labels
+from ..options import Data, ModelOptions
 from ..storage.nodes import as_text
 from .alignment import align, positions
 from .selections import as_array, flag, selection
@@ -33,6 +35,36 @@ def _broadcast(value: Data, labels: Labels, option: str) -> Array:
             f"features' {labels.shape}, each of that length or 1"
         )
     return np.broadcast_to(values, labels.shape).ravel()
+
+
+def _coslat(labels: Labels) -> Array:
+    """√cos(latitude). What a coordinate declares counts before what it is called."""
+    tests: tuple[Callable[[Coordinate], object], ...] = (
+        lambda c: c.attrs.get("standard_name") == "latitude",
+        lambda c: re.fullmatch("degrees?_?n(orth)?", c.attrs.get("units", "").lower()),
+        lambda c: c.name.lower() in ("lat", "lats", "latitude", "nav_lat", "xlat"),
+    )
+    found = next(filter(None, (list(filter(test, labels.coords)) for test in tests)), [])
+    if len(found) != 1:
+        names = listing(repr(c.name) for c in found or labels.coords) or "none"
+        raise OptionError(
+            f'feature_factor="coslat" needs one latitude in the features\' coordinates, but they '
+            f"have {'several' if found else 'only these'}: {names}. Give the factor as an array"
+        )
+    (latitude,) = found
+    angles = latitude.load().astype(np.float64)
+    angles = np.rad2deg(angles) if latitude.attrs.get("units", "").startswith("rad") else angles
+    if (np.abs(angles) > 90.001).any():
+        raise DataError(f"the latitude {latitude.name!r} reaches {np.nanmax(np.abs(angles)):g}°")
+    roots = np.sqrt(np.clip(np.cos(np.deg2rad(angles)), 0, 1))
+    return np.broadcast_to(labels.spread(roots, latitude), labels.shape).ravel()
+
+
+def _present(own: Labels, theirs: Labels) -> Array:
+    """Which of some features along one axis the others include."""
+    mine, others = ([c.keys.tolist() for c in each.index(each.dims[0])] for each in (own, theirs))
+    known = set(zip(*others, strict=True))
+    return np.array([label in known for label in zip(*mine, strict=True)], bool)
 
 
 def _flagged(name: str, source: Source) -> Array:
@@ -83,12 +115,17 @@ class Features:
         if choice is not None:
             chosen = _chosen(choice, source, features.labels)
             features.chosen = chosen if len(chosen) < features.total else None
-        if factor is not None:
-            values = features.narrow(_broadcast(factor, features.labels, "feature_factor"))
-            if values.dtype.kind not in "biuf" or np.isinf(values).any():
-                raise OptionError("feature_factor must be finite numbers")
-            features.factor = values.astype(np.float64)
-        return features
+        return features if factor is None else features.with_factor(factor)
+
+    def with_factor(self, factor: Data) -> "Features":
+        if factor is None:
+            return replace(self, factor=None)
+        if isinstance(factor, str) and factor == "coslat":
+            factor = _coslat(self.labels)
+        values = self.narrow(_broadcast(factor, self.labels, "feature_factor"))
+        if values.dtype.kind not in "biuf" or np.isinf(values).any():
+            raise OptionError("feature_factor must be finite numbers")
+        return replace(self, factor=values.astype(np.float64))
 
     @cached_property
     def total(self) -> int:
@@ -112,8 +149,13 @@ class Features:
         out[..., self.chosen] = values
         return out
 
-    def columns_in(self, source: Source, needed: Array | None) -> Array | None:
-        """Where the `needed` features (None for all) are in other data, by label if possible."""
+    def columns_in(
+        self, source: Source, needed: Array | None, lenient: bool = False
+    ) -> Array | None:
+        """Where the `needed` features (None for all) are in other data, by label if possible.
+
+        If `lenient`, named features that it lacks are at -1.
+        """
         own, theirs = self.labels, source.features
         unlabelled = not (theirs.coords or theirs.quantity)
         if unlabelled and own.shape == theirs.shape and len(own.shape) == 1:
@@ -130,8 +172,19 @@ class Features:
         restacked = not same_rank and any(c.is_level for c in (*own.coords, *theirs.coords))
         if restacked or (difference and _goes_by_name(own) and _goes_by_name(theirs)):
             wanted = own if needed is None else own.at(needed)
-            if (places := align(theirs, wanted, source.name, "features")) is not None:
-                return places
+            if lenient and not restacked and (present := _present(wanted, theirs)).any():
+                found = np.full(wanted.size, -1)
+                wanted = wanted.at(np.flatnonzero(present))
+                found[present] = align(theirs, wanted, source.name, "features")
+                return found
+            try:
+                if (places := align(theirs, wanted, source.name, "features")) is not None:
+                    return places
+            except DataError as error:
+                remedy = '. With absent="zero" or "mean", those values stand in for them'
+                raise DataError(
+                    f"{error}{remedy * (' lacks ' in str(error) and not lenient)}"
+                ) from None
         if source.shape[1] != self.total:
             raise DataError(
                 f"{source.name} has {source.shape[1]} features, but the model has {self.total}"
@@ -142,13 +195,17 @@ class Features:
             )
         return needed
 
-    def steps(self, source: Source, preprocess: tuple[Step, ...], needed: Array | None) -> Steps:
-        """What turns other data into the preprocessed `needed` features."""
-        steps = Steps(preprocess, self.columns_in(source, needed), logged=source.logged)
-        if not (preprocess and steps.needs_whole_rows):
+    def steps(
+        self, source: Source, options: ModelOptions, needed: Array | None, absent: str = "error"
+    ) -> Steps:
+        """What turns other data into the preprocessed `needed` features, absent ones as zeros."""
+        preprocess, lenient = options.preprocess, absent != "error"
+        columns = self.columns_in(source, needed, lenient)
+        steps = Steps(preprocess, columns, options.scale == "poisson", logged=source.logged)
+        if all(step == "log1p" for step in preprocess):
             return steps
         try:
-            places = self.columns_in(source, None)
+            places = self.columns_in(source, None, lenient)
         except DataError as error:
             raise DataError(
                 f"preprocess works on whole rows, so it needs even the unused features: {error}"
@@ -159,6 +216,11 @@ class Features:
         return replace(
             steps, order=order, columns=np.arange(self.total) if needed is None else needed
         )
+
+    def absent_in(self, source: Source, needed: Array | None) -> Array:
+        """Which of the `needed` features other data lacks."""
+        places = self.columns_in(source, needed, lenient=True)
+        return np.flatnonzero(False if places is None else places < 0)
 
     def labelled_factor(self) -> Labelled | Array | None:
         """`feature_factor` in a form that follows the labels of whatever is fitted next."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ..errors import DataError
 from ..kernels import blocks
 from ..kernels.blocks import Block, Blocks
 from ..kernels.dense import row_slices
+from ..kernels.effects import Design
 from ..kernels.workspace import Workspace
 from ..storage.arrays import ReadCounts
 from ..storage.parts import Limits
@@ -50,9 +52,25 @@ def _with_targets(block: Block, targets: np.ndarray, drops_samples: bool) -> Blo
     return replace(block, data=blocks.side_by_side([block.data, targets]))
 
 
+def _with_terms(name: str, block: Block, values: np.ndarray, drops_samples: bool) -> Block:
+    """Groups, as their numbers, or covariates. Only a row that is left out anyway may lack them."""
+    lacking = values[:, 0] < 0 if name == "groups" else ~np.isfinite(values).all(axis=1)
+    if lacking.any():
+        if (needed := lacking & ~_dropped(block, drops_samples)).any():
+            raise DataError(
+                f"{name} has no finite value for {block.place(int(needed.argmax()))}; "
+                "leave it out with `samples`"
+            )
+        values[lacking] = 0
+    column = values[:, 0].astype(np.intp) if name == "groups" else values
+    return replace(block, sides={**block.sides, name: column})
+
+
 # How each named side column joins a block, given whether a gap drops its sample.
 SIDE_COLUMNS: dict[str, Callable[[Block, np.ndarray, bool], Block]] = {
     "sample_weight": _with_weights,
+    "groups": partial(_with_terms, "groups"),
+    "covariates": partial(_with_terms, "covariates"),
     "y": _with_targets,
 }
 
@@ -65,6 +83,8 @@ class RowScan:
     steps: Steps = field(default_factory=Steps)
     sides: dict[str, Source] = field(default_factory=dict)
     drops_samples: bool = False
+    design: Design | None = None
+    levels: np.ndarray | None = None  # the labels of the groups
 
     @property
     def sources(self) -> list[Source]:
@@ -96,10 +116,11 @@ class RowScan:
                 for name, side in self.sides.items()
             }
             for block in stored:
-                block = self.steps(block, space)
+                block = self.steps.first(block, space)
                 for name, cursor in cursors.items():
                     block = SIDE_COLUMNS[name](block, cursor.beside(block), self.drops_samples)
-                yield block
+                for piece in block.dense_pieces() if self.steps.effects else [block]:
+                    yield self.steps.last(piece, space)
 
 
 @dataclass(frozen=True, eq=False)

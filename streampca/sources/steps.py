@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import DataError
 from ..kernels import blocks
 from ..kernels.blocks import Block
+from ..kernels.effects import Effects
 from ..kernels.workspace import Workspace
 from ..options import Step
 
@@ -56,20 +57,39 @@ def _call(block: Block, step: Step) -> Block:
 
 
 def _take(block: Block, columns: np.ndarray | None) -> Block:
+    """A column of -1 is absent from the data, and becomes zeros."""
     if columns is None:
         return block
     numbers = columns if block.columns is None else block.columns[columns]
-    return replace(block, data=blocks.take_columns(block.data, columns), columns=numbers)
+    data = blocks.take_columns(block.data, columns)
+    if len(absent := np.flatnonzero(columns < 0)):
+        data = blocks.with_columns(data, absent, np.zeros(len(absent)))
+    return replace(block, data=data, columns=numbers)
+
+
+def _poisson(block: Block, space: Workspace) -> Block:
+    values = blocks.stored_values(block.data)
+    if (negative := values < 0).any():
+        raise DataError(
+            f"{block.place(*blocks.find(block.data, negative))} is {values[negative][0]}, and "
+            'scale="poisson" needs counts, which are not negative'
+        )
+    data = blocks.in_float64(block.data, "counts", space)
+    totals = blocks.row_totals(data, squared=False)
+    return replace(block, data=blocks.scale_rows(data, np.where(totals > 0, totals, 1) ** -0.5))
 
 
 @dataclass(eq=False)
 class Steps:
-    """In order: `preprocess`, the choice of `columns`, filling gaps, and clipping to `bounds`."""
+    """Each field is a step, in this order. Those from `effects` on come after the side columns."""
 
     preprocess: tuple[Step, ...] = ()
     columns: np.ndarray | None = None
-    fill: np.ndarray | None = None
-    bounds: np.ndarray | None = None
+    poisson: bool = False  # whether each row is divided by the root of its sum
+    effects: Effects | None = None  # to subtract
+    stand_ins: tuple[np.ndarray, np.ndarray] | None = None  # absent columns, and their values
+    fill: np.ndarray | None = None  # for gaps
+    bounds: np.ndarray | None = None  # to clip to
     order: np.ndarray | None = None  # that columns are put in first, for a callable's sake
     logged: bool = False  # whether the data says that it has been through log1p
 
@@ -78,20 +98,27 @@ class Steps:
 
     @property
     def needs_whole_rows(self) -> bool:
-        return self.fill is not None or any(step != "log1p" for step in self.preprocess)
+        if self.poisson or self.effects or self.fill is not None:
+            return True
+        return any(step != "log1p" for step in self.preprocess)
 
     @property
     def changes_values(self) -> bool:
-        return bool(self.preprocess) or self.fill is not None or self.bounds is not None
+        scaled = bool(self.preprocess or self.poisson or self.effects or self.stand_ins)
+        return scaled or self.fill is not None or self.bounds is not None
 
     @property
     def bytes_per_value(self) -> int:
         """Of the copies that may exist at once."""
         copies = len(self.preprocess) + (self.fill is not None) + (self.bounds is not None)
+        copies += self.poisson + bool(self.effects) + bool(self.stand_ins)
         takes_columns = self.columns is not None or self.order is not None
         return 8 * (min(copies, 2) + bool(copies) + takes_columns)
 
     def __call__(self, block: Block, space: Workspace) -> Block:
+        return self.last(self.first(block, space), space)
+
+    def first(self, block: Block, space: Workspace) -> Block:
         if self:
             block = block.with_data(blocks.widened(block.data, space))
         if self.logged and "log1p" in self.preprocess:
@@ -111,6 +138,14 @@ class Steps:
                 block = block.with_data(blocks.in_float64(block.data, "normalised", space))
                 factors, block = _row_factors(block, step), _take(block, columns)
                 block = replace(block, data=blocks.scale_rows(block.data, factors))
+        return _poisson(block, space) if self.poisson else block
+
+    def last(self, block: Block, space: Workspace) -> Block:
+        """With `effects`, the block must be dense."""
+        if self.effects:
+            block = replace(block, data=self.effects.residuals(block, space))
+        if self.stand_ins:
+            block = replace(block, data=blocks.with_columns(block.data, *self.stand_ins))
         if self.fill is not None and not blocks.all_finite(block.data):
             block = replace(block, data=blocks.fill_gaps(block.data, self.fill))
         if self.bounds is not None:

@@ -14,6 +14,7 @@ from ..errors import GapError
 from ..kernels import blocks, dense
 from ..kernels.blocks import Block, Matrix
 from ..kernels.workspace import Array, Workspace
+from .least_squares import LeastSquares
 from .moments import Variances, unset
 
 SPARSE_BATCH_ROWS = 64
@@ -32,7 +33,11 @@ def weighted_rows(block: Block) -> Block:
 
 @dataclass(eq=False)
 class Accumulator:
-    """`present` marks the features seen with a value; `ragged`, those that also had gaps."""
+    """`present` marks the features seen with a value; `ragged`, those that also had gaps.
+
+    With a `fit`, the summary is of its residuals. `totals`, unless None, are the columns' sums of
+    counts whose rows have been divided by the roots of their own sums.
+    """
 
     summary: Variances
     missing: str = "error"
@@ -41,6 +46,8 @@ class Accumulator:
     rows: int = 0
     empty_rows: int = 0
     dropped_rows: int = 0
+    fit: LeastSquares | None = None
+    totals: Array | None = None
 
     def __post_init__(self) -> None:
         self._first = "the model's earlier data"  # a row that has exactly the `present` features
@@ -56,13 +63,25 @@ class Accumulator:
         """
         draft = object.__new__(Accumulator)
         draft.__dict__ = self.__dict__.copy()
-        draft._borrowed = True
+        draft._borrowed, draft.fit = True, self.fit and self.fit.copy()
         return draft
 
     def _own_summary(self) -> Variances:
         if self._borrowed:
             self.summary, self._borrowed = self.summary.draft(), False
         return self.summary
+
+    def scale_weights(self, factor: float) -> None:
+        self.summary.scale_weights(factor)
+        self.totals = None if self.totals is None else self.totals * factor
+        if self.fit and factor:
+            self.fit.scale_weights(factor)
+        elif self.fit:
+            self.fit = LeastSquares(self.fit.levels)
+
+    def _add_totals(self, totals: Array) -> None:
+        if self.totals is not None and len(totals):
+            self.totals = self.totals + totals if len(self.totals) else totals
 
     @property
     def used(self) -> Array:
@@ -78,7 +97,7 @@ class Accumulator:
         elif self.missing == "drop_samples":
             if gained.any():  # every row so far lacked a feature that does exist
                 self._own_summary().finish(Workspace())
-                self.summary.scale_weights(0)
+                self.scale_weights(0)
                 self._held = self._held_weights = unset()
                 self.dropped_rows, self.rows, self._count = self.dropped_rows + self.rows, 0, 0
         elif lost.any() or gained.any():
@@ -96,7 +115,8 @@ class Accumulator:
 
     def update(self, block: Block, space: Workspace) -> None:
         """Rows are added as they are checked, so an error leaves this accumulator unusable."""
-        if self._complete and block.weights is None and 0 < self._capacity <= len(block):
+        plain = self._complete and not block.sides and self.totals is None
+        if plain and 0 < self._capacity <= len(block):
             taken = self._own_summary().take_finite(block.data, space)
             self.rows += taken
             if taken == len(block):
@@ -147,7 +167,17 @@ class Accumulator:
     def _admit(self, block: Block, space: Workspace) -> None:
         self.rows += len(block)
         block = weighted_rows(block)
-        if len(block) >= max(1, self._least_unheld(block.data)):
+        if self.totals is not None and len(block):
+            roots = np.asarray(block.data.sum(axis=1)).ravel()
+            self._add_totals(
+                (roots * dense.weights_or_ones(block.weights, len(block))) @ block.data
+            )
+        if self.fit:
+            for piece in block.dense_pieces() if len(block) else ():
+                residuals, between = self.fit.update(piece, space)
+                self._own_summary().update(residuals, piece.weights, space)
+                self.summary.add_spread(between, space)
+        elif len(block) >= max(1, self._least_unheld(block.data)):
             self._own_summary().update(block.data, block.weights, space)
         elif len(block):
             self._hold(block.data, block.weights, space)
@@ -186,7 +216,8 @@ class Accumulator:
         """Take a small batch that needs only to be held, if it is one."""
         data, start = block.data, self._count
         stop = start + data.shape[0]
-        plain = self._complete and block.weights is None and not len(self._held_weights)
+        plain = self._complete and not (block.sides or len(self._held_weights))
+        plain = plain and self.totals is None
         if plain and stop < len(self._held) and blocks.is_dense(data) and dense.all_finite(data):
             self._held[start:stop], self._count, self.rows = data, stop, self.rows + stop - start
             return True
@@ -211,6 +242,8 @@ class Accumulator:
         done.summary, done._borrowed = copy.deepcopy(self.summary), False
         done.finish(Workspace())
         done.summary.conceal()
+        if done.fit:
+            done.fit.conceal()
         done._first = name or done._first
         return done
 
@@ -221,6 +254,10 @@ class Accumulator:
             if self._reconcile(other.present, other._first):
                 self.finish(Workspace())
                 self.summary.merge(other.summary)
+                self._add_totals(unset() if other.totals is None else other.totals)
+                if self.fit and other.fit and (between := self.fit.merge(other.fit)) is not None:
+                    self.summary.add_spread(between, Workspace())
+                    self.summary.finish(Workspace())
                 self.summary.moments = self.summary.moments.recentred()
                 self.rows += other.rows
                 self.ragged = self.ragged | other.ragged

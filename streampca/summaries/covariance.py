@@ -143,6 +143,10 @@ class RotatedCovariance(Variances):
         self.rotated.update(turned, weights, space)
         return super()._add_within(data, weights, space)
 
+    def add_spread(self, rows: Array, space: Workspace) -> None:
+        super().add_spread(rows, space)
+        self.rotated.add_spread(rows @ self.basis, space)
+
     def finish(self, space: Workspace) -> None:
         self.rotated.finish(space)
 

@@ -135,6 +135,11 @@ class LowRank(Variances):
                 self.factor, self._stack = np.linalg.eigh(gram)[1].T @ self.factor, unset()
                 self.concealed = True
 
+    def unscaled(self) -> Array:
+        """The factor without `multiplier`, where that is not zero."""
+        applied = np.ones(1) if self.multiplier is None else self.multiplier
+        return self.factor / np.where(applied == 0, 1, applied)
+
     def continuable(self) -> Variances:
         if self.size:
             return self

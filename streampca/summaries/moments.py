@@ -111,6 +111,10 @@ class Variances:
         groups = self._add_within(data, weights, space)
         self._add_between(self.moments.pool(groups, mean_weight(weights)))
 
+    def add_spread(self, rows: Array, space: Workspace) -> None:
+        """Add the Gram matrix of some rows to the scatter, and nothing to the mean or weight."""
+        self._add_between(rows)
+
     def take_finite(self, data: Matrix, space: Workspace) -> int:
         """Add leading rows that have not been checked, if that is safe. Returns how many."""
         return 0

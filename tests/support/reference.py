@@ -58,3 +58,24 @@ def assert_within_bound(pca, data, **options):
     slack = 1e-5 * expected + 1e-13 * expected[0]
     assert (pca.explained_variance_ <= expected + slack).all()
     assert (expected <= pca.explained_variance_ + pca.info_.variance_error_bound + slack).all()
+
+
+def seasonal(rows, width):
+    """Planted data under a monthly cycle and a trend a hundred times its size; months; days."""
+    rng, time = np.random.default_rng(1), np.arange(rows, dtype=float)
+    month = np.arange(rows) // 15 % 12
+    known = 300 * rng.standard_normal((12, width))[month]
+    known += np.outer(time / rows, 300 * rng.standard_normal(width))
+    return planted(rows, width) + known, month, time
+
+
+def residuals(data, groups=None, covariates=None):
+    """What NumPy's least squares leaves, with a mean for each group or else one for all."""
+    values = np.asarray(data, np.float64)
+    groups = np.zeros(len(values)) if groups is None else np.asarray(groups)
+    design = (groups[:, None] == np.unique(groups)).astype(float)
+    if covariates is not None:
+        design = np.column_stack([design, covariates - np.mean(covariates, axis=0)])
+    for _ in range(2):  # the second round takes out the first one's rounding
+        values = values - design @ np.linalg.lstsq(design, values)[0]
+    return values

@@ -434,7 +434,7 @@ class StreamingPCA(Attributes):
 
         Parameters
         ----------
-        **changes
+        changes : keywords
             Any model can take a smaller `n_components`, and `whiten`. One with its state can
             take more components, and if that state is exact, `scale`, `ddof` and
             `feature_factor`. Anything else is an error that asks for a new fit.

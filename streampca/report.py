@@ -4,23 +4,33 @@ import base64
 import io
 import warnings
 from collections.abc import Callable
+from functools import partial
 from html import escape
 from pathlib import Path
 
-from . import plot
+import numpy as np
+
+from .errors import OptionError
 from .estimator import StreamingPCA
 from .options import Data, PathLike
 from .outputs import display
-from .plot.scatter import open_scores
+from .plot.colouring import Categories, colouring
+from .plot.components import is_arranged, loading_panels, score_panels
+from .plot.panels import WIDTH, Panel
+from .plot.samples import Scores
+from .plot.scatter import draw_scores
+from .plot.variances import rank_of, scree
 from .storage.atomic import check_target, local_path, replacing
 
 # isort: split
 # After `plot`, which says how to install matplotlib.
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 SHOWN_LOADINGS = 6
 SHOWN_VARIANCES = 12
+STEEP = 100  # the ratio of the first variance to the median one that calls for a logarithmic axis
 
 # By this beginning a report is known, and may be replaced unasked.
 _OPENING = """<!doctype html>
@@ -45,6 +55,12 @@ dl { display: grid; grid-template-columns: max-content 1fr; gap: .2rem 1.5rem }
 dt { color: #4a5568 }
 dd { margin: 0 }
 .beside { display: flex; flex-wrap: wrap; gap: 1.5rem; align-items: start }
+.panels { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 24rem), 1fr));
+          gap: .5rem 1.5rem; align-items: start }
+.panels + .panels { border-top: 1px solid #edf2f7; margin-top: .5rem; padding-top: .5rem }
+.panels img { width: 100%; max-width: 32rem }
+@media (max-width: 30rem) { dl { display: block } dd { margin-bottom: .4rem }
+                            th, td { padding: .1rem .35rem } }
 """
 
 
@@ -52,16 +68,16 @@ def _text(value: object) -> str:
     return escape(display.printable(value))
 
 
-def _picture(description: str, draw: Callable[[Figure], object]) -> str:
+def _picture(description: str, size: tuple[float, float], draw: Callable[[Axes], object]) -> str:
     """As SVG with real text, which the browser can set in any script."""
-    figure, svg = Figure(figsize=(5.6, 3.8), layout="constrained"), io.BytesIO()
+    figure, svg = Figure(figsize=size, layout="constrained"), io.BytesIO()
     settings = {"svg.fonttype": "none", "svg.hashsalt": "streampca"}
     with rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        draw(figure)
+        draw(figure.add_subplot())
         figure.savefig(svg, format="svg", dpi=150, metadata={"Date": None})
     data = base64.b64encode(svg.getvalue()).decode()
-    return f'<img alt="{description}" src="data:image/svg+xml;base64,{data}">'
+    return f'<img alt="{_text(description)}" src="data:image/svg+xml;base64,{data}">'
 
 
 def _facts(pca: StreamingPCA) -> str:
@@ -87,16 +103,95 @@ def _facts(pca: StreamingPCA) -> str:
     return f"<dl>{''.join(entries)}</dl>"
 
 
+def _findings(pca: StreamingPCA) -> str:
+    """What the scree plot shows, in words."""
+    rank, found = rank_of(pca), []
+    if rank is not None:
+        found.append(f"The estimated rank, the number of components above the noise, is {rank:,}.")
+    shown = min(SHOWN_LOADINGS, SHOWN_LOADINGS if rank is None else rank)
+    gaps = -np.diff(pca.explained_variance_)[:shown]
+    close = np.flatnonzero(gaps < pca.sampling_error()[: len(gaps)]) + 1
+    if runs := [run for run in np.split(close, np.flatnonzero(np.diff(close) > 1) + 1) if len(run)]:
+        which = ", and of ".join(
+            f"components {run[0]} {'to' if len(run) > 1 else 'and'} {run[-1] + 1}" for run in runs
+        )
+        found.append(
+            f"The variances of {which} are within a sampling error of their neighbours', so "
+            "other samples could mix their patterns."
+        )
+    found.append("The sampling errors take the samples to be independent.")
+    return f"<p>{' '.join(found)}</p>"
+
+
 def _variances(pca: StreamingPCA) -> str:
-    scree = _picture("Scree plot", lambda figure: plot.scree(pca, ax=figure.add_subplot()))
-    section = f'<div class="beside">{scree}{display.variance_table(pca, SHOWN_VARIANCES)}</div>'
+    variances = pca.explained_variance_
+    log = bool(variances[0] > STEEP * np.median(variances) > 0)
+    picture = _picture("Scree plot", (5.4, 3.6), lambda ax: scree(pca, log=log, ax=ax))
+    section = f'<div class="beside">{picture}{display.variance_table(pca, SHOWN_VARIANCES)}</div>'
     if pca.n_components_ > SHOWN_VARIANCES:
         table = display.variance_table(pca)
         section += f"<details><summary>Every component</summary>{table}</details>"
-    return section
+    return _findings(pca) + section
 
 
-def page(pca: StreamingPCA, *, scores: Data = None, title: str = "Principal components") -> str:
+def _panels(groups: list[list[Panel]]) -> str:
+    """Each panel is an image of its own, so that a narrow screen can stack them."""
+    return "".join(
+        '<div class="panels">'
+        + "".join(_picture(each.title, (WIDTH, each.height), each.draw) for each in group)
+        + "</div>"
+        for group in (groups if len(groups[0]) > 1 else [sum(groups, [])])
+    )
+
+
+def _points(pca: StreamingPCA, scores: Scores, color: Data) -> str:
+    chosen = sorted(scores.columns)[:2]
+    colours = None if color is None else colouring(color, scores)
+    size = (6.8 if isinstance(colours, Categories) else 5.4, 4.0)
+    draw = partial(draw_scores, scores, chosen, pca, colours)
+    return _picture(f"Scores on components {chosen[0] + 1} and {chosen[1] + 1}", size, draw)
+
+
+def _open(pca: StreamingPCA, scores: Data, data: Data, color: Data) -> Scores | None:
+    if scores is None and (data is not None or color is not None):
+        raise OptionError("data and color describe the samples of the scores; give scores too")
+    opened = None if scores is None else Scores(scores, pca, data)
+    if opened and color is not None and len(opened.columns) < 2:
+        raise OptionError("color needs scores on two components, but these have one; leave it out")
+    return opened
+
+
+def _page(pca: StreamingPCA, scores: Scores | None, color: Data, title: str) -> str:
+    # First, so that a mistake in `color` is found before the other pictures are drawn.
+    points = _points(pca, scores, color) if scores and len(scores.columns) > 1 else ""
+    sections = {"Variance": _variances(pca)}
+    if scores and (is_arranged(scores, pca) or not points):
+        shown = sorted(scores.columns)[:SHOWN_LOADINGS]
+        pairs = zip(loading_panels(pca, shown), score_panels(scores, pca, shown), strict=True)
+        sections["Components"] = _panels([left + right for left, right in pairs])
+        sections["Scores"] = points
+    else:
+        sections["Scores"] = points
+        sections["Loadings"] = _panels(
+            loading_panels(pca, range(pca.n_components_)[:SHOWN_LOADINGS])
+        )
+    sections["The fit"] = _facts(pca)
+    body = "\n".join(f"<h2>{name}</h2>\n{part}" for name, part in sections.items() if part)
+    return (
+        f'{_OPENING}<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>{_text(title)}</title>\n<style>{_STYLE}</style>\n"
+        f"<h1>{_text(title)}</h1>\n<p>{_text(display.summary(pca))}</p>\n{body}\n</html>\n"
+    )
+
+
+def page(
+    pca: StreamingPCA,
+    *,
+    scores: Data = None,
+    data: Data = None,
+    color: Data = None,
+    title: str = "Principal components",
+) -> str:
     """The report on a model: its variances, its loadings and how it was fitted.
 
     Parameters
@@ -104,7 +199,11 @@ def page(pca: StreamingPCA, *, scores: Data = None, title: str = "Principal comp
     pca : StreamingPCA
         A fitted model.
     scores : anything that `plot.scores` takes, optional
-        Adds a picture of the first two.
+        Adds pictures of them: as series or maps where the samples form one, and as points.
+    data : path, array or Source, optional
+        What was transformed, for the coordinates and columns that the scores lack.
+    color : array (n,) or str, optional
+        Colours the points, as in `plot.scores`.
     title : str
         The page's heading.
 
@@ -113,23 +212,7 @@ def page(pca: StreamingPCA, *, scores: Data = None, title: str = "Principal comp
     str
         The HTML.
     """
-    shown = range(min(pca.n_components_, SHOWN_LOADINGS))
-    sections = {"Variance": _variances(pca)}
-    if scores is not None:
-        sections["Scores"] = _picture(
-            "Scores on the first two components",
-            lambda figure: plot.scores(scores, pca=pca, ax=figure.add_subplot()),
-        )
-    sections["Loadings"] = _picture(
-        "Loadings of the first components", lambda figure: plot.loadings(pca, shown, figure=figure)
-    )
-    sections["The fit"] = _facts(pca)
-    body = "\n".join(f"<h2>{name}</h2>\n{content}" for name, content in sections.items())
-    return (
-        f'{_OPENING}<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>{_text(title)}</title>\n<style>{_STYLE}</style>\n"
-        f"<h1>{_text(title)}</h1>\n<p>{_text(display.summary(pca))}</p>\n{body}\n</html>\n"
-    )
+    return _page(pca, _open(pca, scores, data, color), color, title)
 
 
 def _is_report(path: Path) -> bool:
@@ -144,6 +227,8 @@ def write(
     path: PathLike,
     *,
     scores: Data = None,
+    data: Data = None,
+    color: Data = None,
     title: str = "Principal components",
     overwrite: bool = False,
 ) -> Path:
@@ -156,7 +241,11 @@ def write(
     path : path
         A local file.
     scores : anything that `plot.scores` takes, optional
-        Adds a picture of the first two.
+        Adds pictures of them: as series or maps where the samples form one, and as points.
+    data : path, array or Source, optional
+        What was transformed, for the coordinates and columns that the scores lack.
+    color : array (n,) or str, optional
+        Colours the points, as in `plot.scores`.
     title : str
         The page's heading.
     overwrite : bool, default False
@@ -168,10 +257,9 @@ def write(
         The file that was written.
     """
     target = local_path(path, "path")
-    source = None if scores is None else open_scores(scores)
-    inputs = () if source is None else source.paths()
-    check_target(target, overwrite or _is_report(target), inputs)
-    html = page(pca, scores=source, title=title)
+    opened = _open(pca, scores, data, color)
+    check_target(target, overwrite or _is_report(target), opened.paths() if opened else ())
+    html = _page(pca, opened, color, title)
     with replacing(target, durable=True) as draft:
         draft.write_bytes(html.encode())
     return target

@@ -6,8 +6,8 @@ Arguments count components from 0, as `components_` does; labels count them from
 from ..errors import needing
 
 with needing("matplotlib", "pictures need matplotlib"):
-    from .panels import loadings
+    from .components import loadings, modes
     from .scatter import scores
     from .variances import scree
 
-__all__ = ["loadings", "scores", "scree"]
+__all__ = ["loadings", "modes", "scores", "scree"]

@@ -1,32 +1,51 @@
-"""Where the features along an axis go in a picture."""
+"""Where the features or samples along an axis go in a picture."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..formats.labels import Labels
+from ..formats.labels import Coordinate, Labels
 
 Array = np.ndarray
 
 HOLE = 1.75  # a step this many times those around it; one absent cell makes it 2
 BLANK = -1
 
+# Calendars of climate models, whose dates Matplotlib does not have.
+DAYS_IN_YEAR = {"360_day": 360, "365_day": 365, "noleap": 365, "366_day": 366, "all_leap": 366}
+_PRESSURES = ("Pa", "hPa", "mb", "mbar", "millibar", "millibars", "dbar")
+_MICROSCOPE_UNITS = ("px", "Å", "nm", "um", "µm", "μm", "mm", "1/nm", "1/Å", "mrad")
+
 
 @dataclass(frozen=True, eq=False)
 class Placement:
     positions: Array
-    features: Array  # the one at each position, or BLANK
+    indices: Array  # along the axis, of what is at each position, or BLANK
     label: str
-    by_index: bool = False
+    kind: str  # "index", "number", "time", "latitude" or "longitude"
+    units: str = ""
+    downwards: bool = False  # as a vertical axis
+    names: Array | None = None
 
-    def arrange(self, values: Array, axis: int) -> Array:
+    def arrange(self, values: Array) -> Array:
         """The value at each position, with NaN in the holes."""
-        arranged = values.take(self.features, axis)
-        arranged.swapaxes(0, axis)[self.features == BLANK] = np.nan
-        return arranged
+        return np.where(self.indices == BLANK, np.nan, values[self.indices])
+
+    def every(self, step: int) -> "Placement":
+        return replace(self, positions=self.positions[::step], indices=self.indices[::step])
 
 
-def _in_one_piece(longitudes: Array) -> tuple[Array, Array]:
+def kind_of(coordinate: Coordinate) -> str:
+    """By the CF attributes, or else the usual names."""
+    name, attrs = coordinate.name.lower().removeprefix("nav_"), coordinate.attrs
+    for kind, direction in (("latitude", "north"), ("longitude", "east")):
+        by_units = attrs.get("units") in (f"degrees_{direction}", f"degree_{direction}")
+        if by_units or name in (kind, kind[:3]) or attrs.get("standard_name") == kind:
+            return kind
+    return "time" if coordinate.is_time or name == "time" else "number"
+
+
+def in_one_piece(longitudes: Array) -> tuple[Array, Array]:
     """Longitudes from west to east, cut at the widest gap on the globe, and their order."""
     order = np.argsort(longitudes)
     rising = longitudes[order]
@@ -38,12 +57,12 @@ def _in_one_piece(longitudes: Array) -> tuple[Array, Array]:
     return joined - 360 * (rising[-1] > 180), np.roll(order, -cut)
 
 
-def _with_blanks(positions: Array, features: Array) -> tuple[Array, Array]:
+def _with_blanks(positions: Array, indices: Array) -> tuple[Array, Array]:
     """A blank one ordinary step inside each end of a hole, so the cells there keep their size."""
     steps = np.diff(positions)
     sizes = np.abs(steps).astype(np.float64)
     if len(sizes) < 3:
-        return positions, features
+        return positions, indices
     around = np.lib.stride_tricks.sliding_window_view(np.pad(sizes, 2, "reflect"), 5)
     usual = np.median(around, axis=1)
     # Steps that grow steadily, as on a logarithmic axis, go on growing at the ends.
@@ -52,19 +71,57 @@ def _with_blanks(positions: Array, features: Array) -> tuple[Array, Array]:
     inset = steps[holes] * np.minimum(usual / sizes, 0.5)[holes]
     blanks = np.column_stack([positions[holes] + inset, positions[holes + 1] - inset]).ravel()
     at = np.repeat(holes + 1, 2)
-    return np.insert(positions, at, blanks), np.insert(features, at, BLANK)
+    return np.insert(positions, at, blanks), np.insert(indices, at, BLANK)
+
+
+def _by_coordinate(coordinate: Coordinate) -> Placement | None:
+    """None unless it gives each entry a place of its own."""
+    values, attrs, kind = coordinate.keys, coordinate.attrs, kind_of(coordinate)
+    if values.dtype.kind not in "iufM":
+        return None
+    order, units = np.arange(len(values)), attrs.get("units", "")
+    if values.dtype.kind != "M":
+        values = values.astype(np.float64)
+    elif days := DAYS_IN_YEAR.get(calendar := attrs.get("calendar", "").lower()):
+        values = 1970 + (values - np.datetime64(0, "D")) / np.timedelta64(days, "D")
+        units = f"years, {calendar} calendar"
+    else:
+        units = ""
+    if kind == "longitude":
+        values, order = in_one_piece(values)
+    elif kind == "time":  # files may be stacked in any order
+        order = np.argsort(values, kind="stable")
+        values = values[order]
+    if not ((values[1:] > values[:-1]).all() or (values[1:] < values[:-1]).all()):
+        return None
+    label = coordinate.name if units in ("", "1") else f"{coordinate.name} ({units})"
+    downwards = attrs.get("positive") == "down" or units in _PRESSURES + _MICROSCOPE_UNITS
+    return Placement(*_with_blanks(values, order), label, kind, units, downwards)
 
 
 def place(labels: Labels, axis: int) -> Placement:
-    """By the axis's coordinate if it rises or falls throughout, and otherwise by index."""
+    """By a coordinate that rises or falls throughout, and otherwise by index."""
     dim, indices = labels.dims[axis], np.arange(labels.shape[axis])
-    coordinate = labels.coordinate(dim)
-    if coordinate is not None and coordinate.values.dtype.kind in "iufM":
-        values, order, units = coordinate.values, indices, coordinate.attrs.get("units")
-        if values.dtype.kind != "M":
-            values = values.astype(np.float64)
-            if dim.lower() in ("lon", "longitude") or units == "degrees_east":
-                values, order = _in_one_piece(values)
-        if (values[1:] > values[:-1]).all() or (values[1:] < values[:-1]).all():
-            return Placement(*_with_blanks(values, order), f"{dim} ({units})" if units else dim)
-    return Placement(indices, indices, "" if dim.startswith("dim_") else dim, by_index=True)
+    along = [each for each in labels.coords if each.dims == (dim,)]
+    own = labels.coordinate(dim)
+    candidates = [each for each in along if each is not own and kind_of(each) != "number"]
+    if own in along and own is not None:
+        # pandas numbers the rows of a table that has no index, which places nothing.
+        numbers_rows = len(labels.dims) == 1 and dim in ("index", "row", "column")
+        counts = np.array_equal(own.keys, indices) if own.keys.dtype.kind in "iu" else False
+        if not (counts and numbers_rows):
+            candidates.insert(len(candidates) if counts else 0, own)
+    by_index = Placement(
+        indices, indices, "" if dim.startswith("dim_") else dim, "index", downwards=True
+    )
+    found = next(filter(None, map(_by_coordinate, candidates)), None)
+    return found or replace(by_index, names=labels.part([axis]).names)
+
+
+def on_the_globe(labels: Labels) -> tuple[Coordinate, Coordinate] | None:
+    """The latitude and longitude, if the same axes carry both, as on a curvilinear grid."""
+    found = {kind_of(each): each for each in labels.coords if each.dims}
+    latitude, longitude = found.get("latitude"), found.get("longitude")
+    if latitude and longitude and set(latitude.dims) == set(longitude.dims):
+        return latitude.loaded(labels.dims), longitude.loaded(labels.dims)
+    return None

@@ -4,14 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
 from ..errors import OptionError
 from ..estimator import StreamingPCA
 from ..outputs.display import printable
+from .placement import Placement
 
 BLUE, RED, GREY = "#2b6cb0", "#c0452f", "#d9d9d9"
 LITERAL = {"parse_math": False, "usetex": False}
+MOST_TICK_NAMES = 24
 
 
 def shortened(name: object, limit: int = 32) -> str:
@@ -31,9 +36,41 @@ def styled_axes(ax: Axes | None) -> Axes:
     return ax
 
 
+def degrees(value: float, kind: str) -> str:
+    value = round(value, 6) if kind == "latitude" else round((value + 180) % 360 - 180, 6)
+    sides = "SN" if kind == "latitude" else "WE"
+    return f"{abs(value):g}°{'' if abs(value) in (0, 180) else sides[bool(value > 0)]}"
+
+
+def mark_dates(axis: Axis) -> None:
+    locator = AutoDateLocator(minticks=3, maxticks=7)
+    axis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))
+
+
+def mark_axis(axis: Axis, along: Placement, unnamed: str = "") -> None:
+    """Give an axis the ticks and the label that suit its coordinate."""
+    if along.kind in ("latitude", "longitude"):
+        wide = np.ptp(along.positions) > 100
+        axis.set_major_locator(MaxNLocator(6, steps=[1, 3, 6, 10] if wide else [1, 2, 5, 10]))
+        axis.set_major_formatter(lambda value, _: degrees(value, along.kind))
+        return
+    axis.set_label_text(shortened(along.label, 48) or unnamed, **LITERAL)
+    if along.names is not None and len(along.names) <= MOST_TICK_NAMES:
+        names = [shortened(name, 20) for name in along.names[along.indices]]
+        slant = 90 if axis.axis_name == "x" else 0
+        axis.set_ticks(along.positions, names, fontsize="small", rotation=slant, **LITERAL)
+    elif along.positions.dtype.kind == "M":
+        mark_dates(axis)
+    else:
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=along.kind == "index"))
+        axis.set_major_formatter(ScalarFormatter(useOffset=False))
+
+
 def component_name(index: int, pca: StreamingPCA | None) -> str:
-    share = "" if pca is None else f" ({pca.explained_variance_ratio_[index]:.1%})"
-    return f"PC {index + 1}{share}"
+    if pca is None:
+        return f"PC {index + 1}"
+    share = 100 * pca.explained_variance_ratio_[index]
+    return f"PC {index + 1} ({share:{'.1f' if share >= 1 else '.2g'}}%)"
 
 
 def checked_components(components: int | Sequence[int], available: Sequence[int]) -> list[int]:

@@ -30,7 +30,7 @@ from matplotlib.figure import Figure
 
 SHOWN_LOADINGS = 6
 SHOWN_VARIANCES = 12
-STEEP = 100  # the ratio of the first variance to the median one that calls for a logarithmic axis
+STEEP = 30  # the ratio of the first variance to the median one that calls for a logarithmic axis
 
 # By this beginning a report is known, and may be replaced unasked.
 _OPENING = """<!doctype html>

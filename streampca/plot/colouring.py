@@ -23,7 +23,7 @@ UNKNOWN = to_rgb("0.8")
 _PAIRS, _SHADES = color_sequences["tab20"], color_sequences["tab20b"]
 # Strong colours first, and no grey, which is for samples without a category.
 PALETTE = [
-    c for c in (*_PAIRS[::2], *_PAIRS[1::2], *_SHADES[::4], *_SHADES[2::4]) if len(set(c)) > 1
+    c for c in (*_PAIRS[::2], *_SHADES[::4], *_PAIRS[1::2], *_SHADES[2::4]) if len(set(c)) > 1
 ]
 MOST_CATEGORIES = len(PALETTE)
 
@@ -36,7 +36,7 @@ class Quantity:
 
     def explain(self, ax: Axes, drawn: ScalarMappable, statistic: str = "") -> None:
         bar = ax.figure.colorbar(drawn, ax=ax)
-        bar.set_label(statistic + self.title, **LITERAL)
+        bar.set_label(statistic + (self.title or "color"), **LITERAL)
         if self.is_time:
             mark_dates(bar.ax.yaxis)
 

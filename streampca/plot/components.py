@@ -14,7 +14,7 @@ from .canvas import canvas_of
 from .panels import Panel
 from .placement import BLANK, Placement, on_the_globe, place
 from .samples import Scores
-from .style import checked_components, component_name, new_figure
+from .style import checked_components, component_name, new_figure, shortened
 
 Array = np.ndarray
 
@@ -31,24 +31,38 @@ def _line_of(labels: Labels) -> Labels | None:
     return labels.part(long_axes or [0]) if labels.dims else Labels((1,), (numbered(0),))
 
 
+def _along(line: Labels, title: str, values: Array) -> Panel:
+    """Loadings on a single axis."""
+    if line.size > 1 and (globe := on_the_globe(line)):
+        return panels.sites(title, values, globe)
+    along, few = place(line, 0), np.isfinite(values).sum() <= panels.MOST_BARS
+    if along.names is not None or (along.kind == "index" and few):
+        return panels.bars(title, values, along.names)
+    return panels.line(title, values, along, "loading")
+
+
 def loading_panels(pca: StreamingPCA, chosen: Sequence[int]) -> list[list[Panel]]:
     """The panels of each of some components."""
     values = np.where(pca.feature_mask_, pca.components_[list(chosen)], np.nan)
     rows = [(component_name(at, pca), row) for at, row in zip(chosen, values, strict=True)]
     labels = pca._seen.features.labels
-    if (line := _line_of(labels)) is None:
-        canvas = canvas_of(labels)
-        cells = canvas.planes()
-        return [
-            panels.images(title, np.where(cells == BLANK, np.nan, row[cells]), canvas, "loading")
+    if (line := _line_of(labels)) is not None:
+        return [[_along(line, title, row)] for title, row in rows]
+    names, rest = labels.part([0]).names, _line_of(labels.part(range(1, len(labels.dims))))
+    if names is not None and rest is not None and len(names) <= panels.MOST_NAMED_PLANES:
+        return [  # a few variables side by side, each a spectrum or a set of stations
+            [
+                _along(rest, f"{title}, {shortened(name)}", part)
+                for name, part in zip(names, row.reshape(len(names), -1), strict=True)
+            ]
             for title, row in rows
         ]
-    if line.size > 1 and (globe := on_the_globe(line)):
-        return [[panels.sites(title, row, globe)] for title, row in rows]
-    along, few = place(line, 0), pca.feature_mask_.sum() <= panels.MOST_BARS
-    if along.names is not None or (along.kind == "index" and few):
-        return [[panels.bars(title, row, along.names)] for title, row in rows]
-    return [[panels.line(title, row, along, "loading")] for title, row in rows]
+    canvas = canvas_of(labels)
+    cells = canvas.planes()
+    return [
+        panels.images(title, np.where(cells == BLANK, np.nan, row[cells]), canvas, "loading")
+        for title, row in rows
+    ]
 
 
 def _at_cells(scores: Scores, chosen: Sequence[int], cells: Array, of_rows: Array | None) -> Array:
@@ -120,7 +134,9 @@ def _figure_of(groups: list[list[Panel]], figure: Figure | None) -> Figure:
     heights = [max(panel.height for panel in row) for row in rows]
     figure = new_figure() if figure is None else figure
     figure.set_size_inches(len(rows[0]) * panels.WIDTH, sum(heights))
-    cells = figure.add_gridspec(len(rows), len(rows[0]), height_ratios=heights, wspace=0.05)
+    cells = figure.add_gridspec(
+        len(rows), len(rows[0]), height_ratios=heights, wspace=0.05, hspace=0.05
+    )
     for down, row in enumerate(rows):
         for across, panel in enumerate(row):
             panel.draw(figure.add_subplot(cells[down, across]))
@@ -165,7 +181,7 @@ def modes(
     data: Data = None,
     figure: Figure | None = None,
 ) -> Figure:
-    """Each component's loadings beside its scores: a map and a time series, or a spectrum and a map.
+    """Loadings beside scores: a map and a time series, or a spectrum and a map.
 
     Parameters
     ----------

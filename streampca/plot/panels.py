@@ -60,7 +60,8 @@ def _frame(ax: Axes, along: Placement, quantity: str) -> None:
     ax.axhline(0, color=GREY, linewidth=0.8, zorder=0)
     mark_axis(ax.xaxis, along, "feature" if quantity == "loading" else "sample")
     ax.set_ylabel(quantity)
-    ax.margins(x=0)
+    if len(along.positions) > 1:  # the whole axis, also where its ends are unused
+        ax.set_xlim(along.positions.min(), along.positions.max())
 
 
 def line(title: str, values: Array, along: Placement, quantity: str, joined: bool = True) -> Panel:
@@ -73,7 +74,8 @@ def line(title: str, values: Array, along: Placement, quantity: str, joined: boo
             # A line leaves out a value whose neighbours are both missing.
             present = np.pad(alone, 1)
             alone &= ~present[:-2] & ~present[2:]
-        ax.plot(along.positions[alone], heights[alone], ".", color=BLUE, ms=3, rasterized=True)
+        dots = {"color": BLUE, "ms": 3, "rasterized": True, "clip_on": False}
+        ax.plot(along.positions[alone], heights[alone], ".", **dots)
         _frame(ax, along, quantity)
 
     return Panel(title, LINE_HEIGHT, draw)
@@ -84,7 +86,7 @@ def envelope(title: str, positions: Array, spread: Array, along: Placement) -> P
 
     def draw(ax: Axes) -> None:
         least, mean, greatest = spread
-        ax.vlines(positions, least, greatest, "#a3c2e3", linewidth=0.7, rasterized=True)
+        ax.vlines(positions, least, greatest, "#a3c2e3", linewidth=1, rasterized=True)
         ax.plot(positions, mean, color=BLUE, linewidth=0.7)
         _frame(ax, along, "score (range and mean)")
 

@@ -84,8 +84,7 @@ def _draw_categories(ax: Axes, cells: _Cells, color: Categories) -> None:
     totals = running[:, -1]
     lots = np.random.default_rng(0).random(cells.size) * totals
     winners = (running > lots[:, None]).argmax(axis=1)
-    opacity = (totals > 0) * (0.5 + 0.5 * np.log1p(totals) / np.log1p(totals.max()))
-    cells.draw(ax, np.column_stack([color.colours[winners], opacity]))
+    cells.draw(ax, np.column_stack([color.colours[winners], totals > 0]))
     color.explain(ax)
 
 
@@ -101,7 +100,7 @@ def _draw_points(ax: Axes, points: Array, color: Quantity | Categories | None) -
     else:
         # In the order of the rows, the last category of a sorted file would hide the others.
         order = np.random.default_rng(0).permutation(len(points))
-        ax.scatter(*points[order].T, c=color.colours[color.codes[order]], alpha=0.85, **style)
+        ax.scatter(*points[order].T, c=color.colours[color.codes[order]], **style)
         color.explain(ax)
 
 

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, ScalarFormatter
+from matplotlib.ticker import MaxNLocator, MultipleLocator, ScalarFormatter
 
 from ..errors import OptionError
 from ..estimator import StreamingPCA
@@ -50,8 +50,9 @@ def mark_dates(axis: Axis) -> None:
 def mark_axis(axis: Axis, along: Placement, unnamed: str = "") -> None:
     """Give an axis the ticks and the label that suit its coordinate."""
     if along.kind in ("latitude", "longitude"):
-        wide = np.ptp(along.positions) > 100
-        axis.set_major_locator(MaxNLocator(6, steps=[1, 3, 6, 10] if wide else [1, 2, 5, 10]))
+        span = np.ptp(along.positions)
+        wide = MultipleLocator(30 if span < 190 else 60 if span < 300 else 90)
+        axis.set_major_locator(wide if span > 100 else MaxNLocator(6, steps=[1, 2, 5, 10]))
         axis.set_major_formatter(lambda value, _: degrees(value, along.kind))
         return
     axis.set_label_text(shortened(along.label, 48) or unnamed, **LITERAL)

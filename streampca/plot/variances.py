@@ -3,13 +3,17 @@
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from ..errors import StreamPCAError
 from ..estimator import StreamingPCA
 from .style import BLUE, GREY, RED, styled_axes
 
 NEGLIGIBLE_SHARE = 1e-15
+
+
+def _percent(share: float, tick: object) -> str:
+    return f"{100 * share:.4g}%"
 
 
 def rank_of(pca: StreamingPCA) -> int | None:
@@ -65,10 +69,10 @@ def scree(
         ax.yaxis.set_minor_formatter("")
     else:
         ax.set_ylim(0)
-    ax.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.4g}%")
+    ax.yaxis.set_major_formatter(_percent)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     ax.set(xlabel="component", ylabel="share of the variance", axisbelow=True)
-    ax.set_xlim(0.4 - count / 100, count * 1.01 + 0.6)
+    ax.set_xlim(0.4, count + 0.6)
     ax.grid(axis="y", color=GREY, linewidth=0.6)
 
     total = ax.twinx()
@@ -76,7 +80,7 @@ def scree(
     total.set_ylim(0, 1.05 * (shares.sum() or 1))
     total.set_ylabel("cumulative", color=RED)
     total.tick_params(axis="y", colors=RED)
-    total.yaxis.set_major_formatter(PercentFormatter(1))
+    total.yaxis.set_major_formatter(_percent)
     total.spines[["top", "left", "bottom"]].set_visible(False)
 
     handles = [each]

@@ -19,7 +19,7 @@ from .plot.components import is_arranged, loading_panels, score_panels
 from .plot.panels import WIDTH, Panel
 from .plot.samples import Scores
 from .plot.scatter import draw_scores
-from .plot.variances import rank_of, scree
+from .plot.variances import draw_scree, rank_of
 from .storage.atomic import check_target, local_path, replacing
 
 # isort: split
@@ -103,9 +103,9 @@ def _facts(pca: StreamingPCA) -> str:
     return f"<dl>{''.join(entries)}</dl>"
 
 
-def _findings(pca: StreamingPCA) -> str:
+def _findings(pca: StreamingPCA, rank: int | None) -> str:
     """What the scree plot shows, in words."""
-    rank, found = rank_of(pca), []
+    found = []
     if rank is not None:
         found.append(f"The estimated rank, the number of components above the noise, is {rank:,}.")
     shown = min(SHOWN_LOADINGS, SHOWN_LOADINGS if rank is None else rank)
@@ -124,14 +124,16 @@ def _findings(pca: StreamingPCA) -> str:
 
 
 def _variances(pca: StreamingPCA) -> str:
-    variances = pca.explained_variance_
+    variances, rank = pca.explained_variance_, rank_of(pca)
     log = bool(variances[0] > STEEP * np.median(variances) > 0)
-    picture = _picture("Scree plot", (5.4, 3.6), lambda ax: scree(pca, log=log, ax=ax))
+    picture = _picture(
+        "Scree plot", (5.4, 3.6), partial(draw_scree, pca, pca.sampling_error(), rank, log)
+    )
     section = f'<div class="beside">{picture}{display.variance_table(pca, SHOWN_VARIANCES)}</div>'
     if pca.n_components_ > SHOWN_VARIANCES:
         table = display.variance_table(pca)
         section += f"<details><summary>Every component</summary>{table}</details>"
-    return _findings(pca) + section
+    return _findings(pca, rank) + section
 
 
 def _panels(groups: list[list[Panel]]) -> str:

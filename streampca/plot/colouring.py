@@ -13,6 +13,7 @@ from matplotlib.dates import date2num
 
 from ..options import Data
 from ..sizes import ceil_div
+from .placement import drawable_times
 from .samples import Scores
 from .style import LITERAL, mark_dates, shortened
 
@@ -37,6 +38,7 @@ class Quantity:
     def explain(self, ax: Axes, drawn: ScalarMappable, statistic: str = "") -> None:
         bar = ax.figure.colorbar(drawn, ax=ax)
         bar.set_label(statistic + (self.title or "color"), **LITERAL)
+        bar.formatter.set_useOffset(False)
         if self.is_time:
             mark_dates(bar.ax.yaxis)
 
@@ -97,6 +99,10 @@ def colouring(color: Data, scores: Scores) -> Quantity | Categories:
     name = color if isinstance(color, str) else getattr(color, "name", None)
     title, kind = shortened(name) if isinstance(name, str) else "", values.dtype.kind
     if kind == "M":
+        column = scores.samples.sample_labels[0].column(color) if isinstance(color, str) else None
+        values, units = drawable_times(values, column.attrs if column else {})
+        if units:
+            return Quantity(values, f"{title} ({units})", False)
         return Quantity(date2num(values), title, True)
     declared = str(getattr(color, "dtype", "")) == "category"
     classes = kind in "iu" and len(np.unique(values)) <= MOST_CLASSES

@@ -74,19 +74,24 @@ def _with_blanks(positions: Array, indices: Array) -> tuple[Array, Array]:
     return np.insert(positions, at, blanks), np.insert(indices, at, BLANK)
 
 
+def drawable_times(instants: Array, attrs: dict[str, str]) -> tuple[Array, str]:
+    """Dates, or years if they are in a calendar of a climate model; and their units."""
+    if not (days := DAYS_IN_YEAR.get(calendar := attrs.get("calendar", "").lower())):
+        return instants, ""
+    years = 1970 + (instants - np.datetime64(0, "D")) / np.timedelta64(days, "D")
+    return years, f"years, {calendar} calendar"
+
+
 def _by_coordinate(coordinate: Coordinate) -> Placement | None:
     """None unless it gives each entry a place of its own."""
     values, attrs, kind = coordinate.keys, coordinate.attrs, kind_of(coordinate)
     if values.dtype.kind not in "iufM":
         return None
     order, units = np.arange(len(values)), attrs.get("units", "")
-    if values.dtype.kind != "M":
-        values = values.astype(np.float64)
-    elif days := DAYS_IN_YEAR.get(calendar := attrs.get("calendar", "").lower()):
-        values = 1970 + (values - np.datetime64(0, "D")) / np.timedelta64(days, "D")
-        units = f"years, {calendar} calendar"
+    if values.dtype.kind == "M":
+        values, units = drawable_times(values, attrs)
     else:
-        units = ""
+        values = values.astype(np.float64)
     if kind == "longitude":
         values, order = in_one_piece(values)
     elif kind == "time":  # files may be stacked in any order

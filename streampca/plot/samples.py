@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..errors import DataError
+from ..errors import DataError, OptionError
 from ..estimator import StreamingPCA
 from ..formats.foreign_labels import labelled
 from ..formats.labels import Labels, concatenated
@@ -16,19 +16,19 @@ from ..kernels.dense import row_slices
 from ..options import Data, RunOptions
 from ..outputs.labelled import COMPONENT
 from ..outputs.mapping import RowFunction, map_rows
-from ..sources import side_columns
-from ..sources.alignment import align
+from ..sources.alignment import align, positions
 from ..sources.building import Request
 from ..sources.lazy import counted
 from ..sources.opening import open_source
 from ..sources.scans import RowScan
+from ..sources.side_columns import values_beside
 from ..sources.source import Source
 from .style import shortened
 
 Array = np.ndarray
 
 ROWS_AT_ONCE = 2**18
-COMPONENT_AXES = (COMPONENT, "pc")
+COMPONENT_AXES = ((COMPONENT,), ("pc",))
 
 
 def _open(values: Data) -> Source:
@@ -42,7 +42,7 @@ def _columns_of(source: Source, pca: StreamingPCA | None) -> dict[int, int]:
     """The column of each component that some scores hold."""
     width, dims, names = source.shape[1], source.features.dims, source.feature_names
     columns: Sequence[int] = range(width)
-    coordinate = source.features.coordinate(dims[0]) if dims in zip(COMPONENT_AXES) else None
+    coordinate = source.features.coordinate(dims[0]) if dims in COMPONENT_AXES else None
     headed = [at for at in columns if names is not None and re.fullmatch(r"PC\d+", names[at])]
     if names is not None and headed:  # a table, whose other columns are ids
         columns, numbers = headed, [int(name[2:]) - 1 for name in names[headed]]
@@ -61,6 +61,16 @@ def _columns_of(source: Source, pca: StreamingPCA | None) -> dict[int, int]:
             f"indices, from 0{'' if pca is None else f' to {limit - 1}'}"
         )
     return dict(zip(numbers, columns, strict=True))
+
+
+def _pieces(source: Source, columns: list[int]) -> Iterator[tuple[slice, Array]]:
+    def pick(block: blocks.Block, space: object) -> Array:
+        return blocks.to_dense(block.data[:, columns])
+
+    function = RowFunction(pick, len(columns), RowScan, "points", len(columns))
+    for rows in row_slices(source.shape[0], ROWS_AT_ONCE):
+        values = map_rows(function, source.select(rows), RunOptions(progress=False), None)
+        yield rows, np.asarray(values, np.float64)
 
 
 def _stored_grid(parts: Sequence[Labels]) -> Labels:
@@ -115,20 +125,29 @@ class Scores:
 
     def pieces(self, components: Sequence[int]) -> Iterator[tuple[slice, Array]]:
         """Each run of rows, and its scores on some components."""
-        columns = [self.columns[at] for at in components]
+        return _pieces(self.source, [self.columns[at] for at in components])
 
-        def pick(block: blocks.Block, space: object) -> Array:
-            return blocks.to_dense(block.data[:, columns])
-
-        function = RowFunction(pick, len(columns), RowScan, "points", len(columns))
-        for rows in row_slices(self.count, ROWS_AT_ONCE):
-            values = map_rows(function, self.source.select(rows), RunOptions(progress=False), None)
-            yield rows, np.asarray(values, np.float64)
+    def _named(self, name: str, option: str) -> Array:
+        """For each stored row. A feature, such as a gene, takes a pass over the data."""
+        source, names = self.samples, self.samples.feature_names
+        if names is None or name not in names:
+            try:
+                return values_beside(name, source, name=option)
+            except OptionError as error:
+                if source is not self.source:
+                    raise
+                raise OptionError(f"{error}. For a column of the data, give data=") from None
+        column = positions([names], [np.array([name], object)], source.name, "features").tolist()
+        values = np.full(source.stored_rows, np.nan)
+        values[source.rows_in_order()] = np.concatenate(
+            [v[:, 0] for _, v in _pieces(source, column)]
+        )
+        return values
 
     def beside(self, column: Data, option: str) -> Array:
         """A side column's value for each row."""
         if isinstance(column, str):
-            values = side_columns.values_beside(column, self.samples)
+            values = self._named(column, option)
             return values if self.stored_rows is None else values[self.stored_rows]
         given = labelled(column)
         for source in (self.source, self.samples):

@@ -145,10 +145,10 @@ def scores(
     pca : StreamingPCA, optional
         Adds each component's share to the labels.
     color : array (n,) or str, optional
-        A number, date or category for each sample, or the name of a coordinate, an `obs` column
-        or a table's column.
+        A number, date or category for each sample, or the name of a coordinate, an `obs` column,
+        a table's column or a feature.
     data : path, array or Source, optional
-        What was transformed, in which `color` is looked up. Its values are not read.
+        What was transformed, in which `color` is looked up.
     ax : matplotlib Axes, optional
         Where to draw; a new figure by default.
 

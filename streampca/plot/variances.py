@@ -51,9 +51,15 @@ def scree(
     matplotlib Figure
         The one that was drawn in.
     """
+    return draw_scree(pca, pca.sampling_error(n_effective), rank_of(pca), log, ax)
+
+
+def draw_scree(
+    pca: StreamingPCA, sampling_errors: np.ndarray, rank: int | None, log: bool, ax: Axes | None
+) -> Figure:
     shares, variances = pca.explained_variance_ratio_, pca.explained_variance_
-    errors = pca.sampling_error(n_effective) * shares[0] / (variances[0] or 1)
-    count, rank = len(shares), rank_of(pca)
+    errors = sampling_errors * shares[0] / (variances[0] or 1)
+    count = len(shares)
     numbers, few = np.arange(1, count + 1), count <= 60
     ax, label = styled_axes(ax), "share ± sampling error"
     if few and not log:

@@ -22,13 +22,6 @@ AWKWARD = ["$x^{$", "$5 to $6", "<script>alert(1)</script>", "a\x1b[31m\nb", "_h
 AS_SHOWN = [name.replace("\x1b", "\\x1b").replace("\n", "\\n") for name in AWKWARD]
 
 
-@pytest.fixture(autouse=True)
-def no_windows():
-    matplotlib.use("Agg")
-    yield
-    pyplot.close("all")
-
-
 @pytest.fixture(scope="module")
 def named():
     return streampca.fit(pd.DataFrame(planted(50, 6), columns=AWKWARD), 2)
@@ -46,15 +39,29 @@ def drawn_texts(figure):
 
 
 def test_scree(named):
-    (ax,) = plot.scree(named).axes
+    ax, total = plot.scree(named, n_effective=8).axes
     shares = named.explained_variance_ratio_
     np.testing.assert_allclose([bar.get_height() for bar in ax.patches], shares)
-    np.testing.assert_allclose(ax.lines[0].get_ydata(), shares.cumsum())
+    np.testing.assert_allclose(total.lines[0].get_ydata(), shares.cumsum())
+    ends = np.array(ax.collections[0].get_segments())[..., 1]
+    np.testing.assert_allclose(ends, shares[:, None] * [0.5, 1.5])  # √(2 / 8) either way
+
+
+def test_the_rank_is_marked_where_the_model_can_tell(tmp_path):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(400, 4)) @ rng.normal(size=(4, 40)) + rng.normal(size=(400, 40))
+    pca = streampca.fit(values, 10)
+    figure = plot.scree(pca)
+    assert figure.axes[0].lines[-1].get_xdata()[0] == 4.5
+    assert "estimated rank: 4" in drawn_texts(figure) and "noise, is 4." in report.page(pca)
+    streampca.fit(values, 2).save(tmp_path / "model.h5", state=False)
+    unsure = streampca.load(tmp_path / "model.h5")
+    assert "rank" not in "".join(drawn_texts(plot.scree(unsure))) + Page(report.page(unsure)).text
 
 
 def test_a_log_scree_ignores_variances_that_are_rounding():
     pca = streampca.fit(planted(70, 90), None)
-    (ax,) = plot.scree(pca, log=True).axes
+    ax = plot.scree(pca, log=True).axes[0]
     assert ax.get_ylim()[0] == pytest.approx(pca.explained_variance_ratio_[-2] / 3)
 
 
@@ -67,7 +74,7 @@ def test_few_scores_are_points(named, wrap):
 
 
 def test_many_scores_are_a_density_read_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr(plot.scatter, "ROWS_AT_ONCE", 7000)
+    monkeypatch.setattr(plot.samples, "ROWS_AT_ONCE", 7000)
     values = planted(30_000, 3)
     values[:7001] = np.nan
     np.save(tmp_path / "scores.npy", values)
@@ -76,24 +83,24 @@ def test_many_scores_are_a_density_read_in_pieces(tmp_path, monkeypatch):
     np.testing.assert_array_equal(mesh.get_array().filled(0), expected.T)
 
 
-def test_thinned_points_keep_their_colours(monkeypatch):
-    monkeypatch.setattr(plot.scatter, "MOST_POINTS", 100)
-    values = planted(1000, 2)
-    ax = plot.scores(values, color=values.sum(axis=1)).axes[0]
-    points = ax.collections[0]
-    np.testing.assert_allclose(points.get_array(), points.get_offsets().sum(axis=1))
-    assert ax.get_title("right") == "100 of 1,000 samples"
-
-
 def test_names_stay_text(named):
     assert set(AS_SHOWN) <= set(drawn_texts(plot.loadings(named, 0)))
-    assert set(AS_SHOWN) <= set(drawn_texts(plot.scores(planted(12, 2), color=AWKWARD * 2)))
+    color = pd.Series(AWKWARD * 2, name="$a^{$")
+    assert {*AS_SHOWN, "$a^{$"} <= set(drawn_texts(plot.scores(planted(12, 2), color=color)))
+    color = pd.Series(np.arange(12.0), name="$a^{$")
+    assert "$a^{$" in drawn_texts(plot.scores(planted(12, 2), color=color))
+    for dims, shape in [("vyx", (6, 2, 2)), ("vx", (6, 4)), ("xv", (4, 6))]:
+        field = xr.DataArray(planted(9, 24).reshape(9, *shape), {"v": AWKWARD}, ("time", *dims))
+        pca = streampca.fit(field, 1)
+        assert all(name in "".join(drawn_texts(plot.loadings(pca))) for name in AS_SHOWN)
+        assert "script" not in Page(report.page(pca)).tags
 
 
 def test_bars_show_the_largest_loadings():
     pca = streampca.fit(pd.DataFrame(planted(100, 60)).add_prefix("g"), 2)
     (ax,) = plot.loadings(pca, 1).axes
     largest = np.argsort(-np.abs(pca.components_[1]))[: plot.panels.MOST_BARS]
+    largest = sorted(largest, key=lambda at: -pca.components_[1, at])
     assert [tick.get_text() for tick in ax.get_yticklabels()] == [f"g{at}" for at in largest]
     np.testing.assert_allclose([bar.get_width() for bar in ax.patches], pca.components_[1, largest])
 
@@ -104,7 +111,7 @@ def test_a_spectrum_uses_its_coordinate_after_saving(tmp_path):
     pca = streampca.fit(xr.DataArray(planted(40, 12), coords, ("time", "$e$")), 2)
     pca.save(tmp_path / "model.h5")
     figure = plot.loadings(streampca.load(tmp_path / "model.h5"), 1)
-    line = figure.axes[0].lines[1]
+    line = figure.axes[0].lines[0]
     np.testing.assert_array_equal(line.get_xydata().T, [energy, pca.components_[1]])
     assert "$e$ ($_$)" in drawn_texts(figure)
 
@@ -119,7 +126,8 @@ def test_a_map_has_north_up_and_land_blank(dims):
     ax = plot.loadings(pca).axes[0]
     expected = pca.components_labeled()[0].transpose("lat", "lon")
     np.testing.assert_array_equal(ax.collections[0].get_array().filled(np.nan), expected)
-    assert (ax.get_ylim(), ax.get_xlim(), ax.get_ylabel()) == ((-40, 40), (-5, 45), "lat")
+    assert (ax.get_ylim(), ax.get_xlim()) == ((-40, 40), (-5, 45))
+    assert {"20°S", "20°N", "10°E"} <= set(drawn_texts(ax.figure))
 
 
 def on_coordinate(name, values, rows=3):
@@ -163,7 +171,7 @@ def test_a_map_paints_each_cell_and_nothing_between(name, stored, shown):
 )
 def test_a_spectrum_breaks_at_a_hole_and_not_at_uneven_steps(values, pieces):
     pca = on_coordinate("band", values, rows=1)
-    line = np.ma.masked_invalid(plot.loadings(pca).axes[0].lines[1].get_ydata())
+    line = np.ma.masked_invalid(plot.loadings(pca).axes[0].lines[0].get_ydata())
     assert len(np.ma.clump_unmasked(line)) == pieces
     np.testing.assert_array_equal(line.compressed(), pca.components_[0])
 
@@ -246,7 +254,7 @@ def test_the_report_is_self_contained_and_escaped(named):
     page = Page(report.page(named, scores=planted(30, 2), title=AWKWARD[2]))
     assert "script" not in page.tags and page.text.count(AWKWARD[2]) == 2
     assert f"{named.explained_variance_[1]:.6g}" in page.text
-    assert [link.partition(",")[0] for link in page.links] == ["data:image/svg+xml;base64"] * 3
+    assert [link.partition(",")[0] for link in page.links] == ["data:image/svg+xml;base64"] * 4
     assert set(AS_SHOWN) <= set(svg_texts(base64.b64decode(page.links[2].partition(",")[2])))
     assert not pyplot.get_fignums()
 

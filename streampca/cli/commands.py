@@ -287,16 +287,18 @@ def merge(
 @click.argument("model")
 @click.option("-o", "--output", metavar="PAGE", required=True, help="The HTML file to write.")
 @click.option("--scores", metavar="DATA", help="Scores from transform, to draw as well.")
+@click.option("--data", metavar="DATA", help="What was transformed, for labels that --scores lack.")
+@click.option("--color", metavar="NAME", help="A coordinate or column to colour the scores by.")
 @click.option("--title", help="The page's heading (default: the model file's name).")
 @flags.overwrite
 @flags.as_json
 def report(
-    model: str, output: str, scores: str | None, title: str | None, overwrite: bool, as_json: bool
+    model: str, output: str, title: str | None, overwrite: bool, as_json: bool, **drawn: str | None
 ) -> None:
     """Describe a MODEL on one self-contained HTML page."""
     from ..report import write
 
     pca = estimator.load(model)
     target = _writable(output, True, [model])  # `write` knows which files it may replace
-    write(pca, target, scores=scores, title=title or Path(model).name, overwrite=overwrite)
+    write(pca, target, title=title or Path(model).name, overwrite=overwrite, **drawn)
     _echo_written(target, as_json)

@@ -183,6 +183,7 @@ def test_control_characters_do_not_reach_the_terminal():
         ("report model.h5 -o notes.html", "--overwrite"),
         ("report model.h5 -o model.h5 --overwrite", "input"),
         ("report model.h5 -o r.html --scores x.npy", "8 columns"),
+        ("report model.h5 -o r.html --data x.npy --color kind", "give scores"),
     ],
 )
 def test_a_mistake_is_one_line_and_changes_nothing(line, message):

@@ -47,13 +47,19 @@ def _names(frame: Node | None, dim: str, size: int) -> list[Coordinate]:
     return index(dim, size, frame.child(key), frame.get(f"{key}/values"))
 
 
-def _columns(frame: Node | None, dim: str) -> list[Coordinate]:
+def _columns(frame: Node | None, dim: str, uns: Node | None) -> list[Coordinate]:
     """The columns of `obs` or `var`."""
     if frame is None:
         return []
-    if frame.dtype.names:
-        return [Coordinate(key, (dim,), frame.array(), member=key) for key in frame.dtype.names[1:]]
     columns = []
+    if frame.dtype.names:  # before AnnData 0.7, with the categories in `uns`
+        for key in frame.dtype.names[1:]:
+            coded = uns.child(f"{key}_categories") if uns and frame.dtype[key].kind == "i" else None
+            categories = coded.array() if coded else None
+            columns.append(
+                Coordinate(key, (dim,), frame.array(), member=key, categories=categories)
+            )
+        return columns
     for key in frame.texts("column-order") or frame.keys():
         if not (column := frame.get(key)):
             continue
@@ -123,7 +129,8 @@ def _slot(adata: Node, dataset: str) -> Variable | None:
         return None
     obs = adata.child("obs")
     coords += _names(obs, "obs", values.shape[0]) + _names(var, "var", values.shape[1])
-    columns = _columns(obs, "obs") + _columns(var, "var")
+    uns = adata.child("uns")
+    columns = _columns(obs, "obs", uns) + _columns(var, "var", uns)
     logged = may_be_logged(dataset) and adata.get("uns/log1p") is not None
     return Variable(values, DIMS, (0,), coords, columns, logged=logged)
 

@@ -51,3 +51,13 @@ def test_largest_singular_value(name, options, shape, largest):
 def test_ambiguous_files_name_the_option(name, options, message):
     with pytest.raises(streampca.DataError, match=message):
         streampca.fit(SAMPLES / name, **options)
+
+
+@pytest.mark.filterwarnings("ignore")  # anndata's, about the old layout
+def test_old_anndata_has_the_names_of_its_categories():
+    import anndata
+
+    obs = anndata.read_h5ad(SAMPLES / "pbmc68k_old.h5ad").obs
+    labels = streampca.open(SAMPLES / "pbmc68k_old.h5ad").row_labels()
+    for name in obs:
+        assert labels.column(name).load().tolist() == obs[name].tolist()

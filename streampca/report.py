@@ -26,6 +26,7 @@ from .storage.atomic import check_target, local_path, replacing
 # After `plot`, which says how to install matplotlib.
 from matplotlib import rc_context
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 SHOWN_LOADINGS = 6
@@ -55,6 +56,8 @@ dl { display: grid; grid-template-columns: max-content 1fr; gap: .2rem 1.5rem }
 dt { color: #4a5568 }
 dd { margin: 0 }
 .beside { display: flex; flex-wrap: wrap; gap: 1.5rem; align-items: start }
+.key { flex: 1 1 18rem; font-size: .85rem }
+.key ul { list-style: none; padding: 0; margin: 0; columns: 11rem }
 .panels { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 24rem), 1fr));
           gap: .5rem 1.5rem; align-items: start }
 .panels + .panels { border-top: 1px solid #edf2f7; margin-top: .5rem; padding-top: .5rem }
@@ -107,7 +110,10 @@ def _findings(pca: StreamingPCA, rank: int | None) -> str:
     """What the scree plot shows, in words."""
     found = []
     if rank is not None:
-        found.append(f"The estimated rank, the number of components above the noise, is {rank:,}.")
+        found.append(
+            f"If the noise is of one size in all features, the estimated rank (the number of "
+            f"components that stand above it) is {rank:,}."
+        )
     shown = min(SHOWN_LOADINGS, SHOWN_LOADINGS if rank is None else rank)
     gaps = -np.diff(pca.explained_variance_)[:shown]
     close = np.flatnonzero(gaps < pca.sampling_error()[: len(gaps)]) + 1
@@ -116,10 +122,10 @@ def _findings(pca: StreamingPCA, rank: int | None) -> str:
             f"components {run[0]} {'to' if len(run) > 1 else 'and'} {run[-1] + 1}" for run in runs
         )
         found.append(
-            f"The variances of {which} are within a sampling error of their neighbours', so "
+            f"The variances of {which} are within a sampling error of the next, so "
             "other samples could mix their patterns."
         )
-    found.append("The sampling errors take the samples to be independent.")
+    found.append("The error bars assume independent samples.")
     return f"<p>{' '.join(found)}</p>"
 
 
@@ -146,12 +152,27 @@ def _panels(groups: list[list[Panel]]) -> str:
     )
 
 
+def _key(categories: Categories) -> str:
+    """As text of the page, where a legend in the picture would shrink with it on a phone."""
+    entries = "".join(
+        f'<li><span style="color: {to_hex(colour)}">●</span> {_text(name)}</li>'
+        for name, colour in zip(categories.names, categories.colours, strict=True)
+    )
+    return f'<div class="key"><b>{_text(categories.title)}</b><ul>{entries}</ul></div>'
+
+
 def _points(pca: StreamingPCA, scores: Scores, color: Data) -> str:
     chosen = sorted(scores.columns)[:2]
     colours = None if color is None else colouring(color, scores)
-    size = (6.8 if isinstance(colours, Categories) else 5.4, 4.0)
-    draw = partial(draw_scores, scores, chosen, pca, colours)
-    return _picture(f"Scores on components {chosen[0] + 1} and {chosen[1] + 1}", size, draw)
+
+    def draw(ax: Axes) -> None:
+        draw_scores(scores, chosen, pca, colours, ax)
+        if legend := ax.get_legend():
+            legend.remove()
+
+    picture = _picture(f"Scores on components {chosen[0] + 1} and {chosen[1] + 1}", (5.4, 4), draw)
+    key = _key(colours) if isinstance(colours, Categories) else ""
+    return f'<div class="beside">{picture}{key}</div>'
 
 
 def _open(pca: StreamingPCA, scores: Data, data: Data, color: Data) -> Scores | None:

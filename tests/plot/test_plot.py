@@ -53,7 +53,7 @@ def test_the_rank_is_marked_where_the_model_can_tell(tmp_path):
     pca = streampca.fit(values, 10)
     figure = plot.scree(pca)
     assert figure.axes[0].lines[-1].get_xdata()[0] == 4.5
-    assert "estimated rank: 4" in drawn_texts(figure) and "noise, is 4." in report.page(pca)
+    assert "estimated rank: 4" in drawn_texts(figure) and "above it) is 4." in report.page(pca)
     streampca.fit(values, 2).save(tmp_path / "model.h5", state=False)
     unsure = streampca.load(tmp_path / "model.h5")
     assert "rank" not in "".join(drawn_texts(plot.scree(unsure))) + Page(report.page(unsure)).text
@@ -253,6 +253,8 @@ class Page(HTMLParser):
 def test_the_report_is_self_contained_and_escaped(named):
     page = Page(report.page(named, scores=planted(30, 2), title=AWKWARD[2]))
     assert "script" not in page.tags and page.text.count(AWKWARD[2]) == 2
+    keyed = Page(report.page(named, scores=planted(12, 2), color=AWKWARD * 2))
+    assert "script" not in keyed.tags and all(name in keyed.text for name in AS_SHOWN)
     assert f"{named.explained_variance_[1]:.6g}" in page.text
     assert [link.partition(",")[0] for link in page.links] == ["data:image/svg+xml;base64"] * 4
     assert set(AS_SHOWN) <= set(svg_texts(base64.b64decode(page.links[2].partition(",")[2])))

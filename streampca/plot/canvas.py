@@ -49,7 +49,9 @@ class Canvas:
             text = f"{value:g}" if isinstance(value, float | np.floating) else value
             units = "" if coordinate is None else coordinate.attrs.get("units", "")
             if size > 1:
-                names.append(shortened(f"{dim.replace('dim_', 'axis ')} = {text} {units}".strip()))
+                names.append(
+                    shortened(f"{dim.replace('dim_', 'axis ')} = {text} {units}".strip(), 48)
+                )
         return ", ".join(names)
 
 

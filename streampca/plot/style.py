@@ -57,7 +57,7 @@ def mark_axis(axis: Axis, along: Placement, unnamed: str = "") -> None:
         return
     axis.set_label_text(shortened(along.label, 48) or unnamed, **LITERAL)
     if along.names is not None and len(along.names) <= MOST_TICK_NAMES:
-        names = [shortened(name, 20) for name in along.names[along.indices]]
+        names = [shortened(name) for name in along.names[along.indices]]
         slant = 90 if axis.axis_name == "x" else 0
         axis.set_ticks(along.positions, names, fontsize="small", rotation=slant, **LITERAL)
     elif along.positions.dtype.kind == "M":

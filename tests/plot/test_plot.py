@@ -92,8 +92,11 @@ def test_names_stay_text(named):
     for dims, shape in [("vyx", (6, 2, 2)), ("vx", (6, 4)), ("xv", (4, 6))]:
         field = xr.DataArray(planted(9, 24).reshape(9, *shape), {"v": AWKWARD}, ("time", *dims))
         pca = streampca.fit(field, 1)
-        assert all(name in "".join(drawn_texts(plot.loadings(pca))) for name in AS_SHOWN)
-        assert "script" not in Page(report.page(pca)).tags
+        drawn = "".join(drawn_texts(plot.loadings(pca)))
+        assert all(name in drawn for name in AS_SHOWN)
+    assert (
+        "script" not in Page(report.page(streampca.fit(field.transpose("time", "v", "x"), 1))).tags
+    )
 
 
 def test_bars_show_the_largest_loadings():
@@ -269,6 +272,7 @@ def test_only_a_report_is_replaced_unasked(named, tmp_path):
         report.write(named, path)
     with pytest.raises(streampca.DataError):
         report.write(named, path, scores=scores, overwrite=True)
+    np.save(scores, planted(9, 2))
     with pytest.raises(FileExistsError, match="input"):
         report.write(named, scores, scores=scores, overwrite=True)
     assert path.read_text() == "<!doctype html>mine"

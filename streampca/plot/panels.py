@@ -74,7 +74,7 @@ def line(title: str, values: Array, along: Placement, quantity: str, joined: boo
             # A line leaves out a value whose neighbours are both missing.
             present = np.pad(alone, 1)
             alone &= ~present[:-2] & ~present[2:]
-        dots = {"color": BLUE, "ms": 3, "rasterized": True, "clip_on": False}
+        dots = {"color": BLUE, "ms": 3, "rasterized": True, "clip_on": False, "in_layout": False}
         ax.plot(along.positions[alone], heights[alone], ".", **dots)
         _frame(ax, along, quantity)
 

@@ -111,10 +111,10 @@ def place(labels: Labels, axis: int) -> Placement:
     own = labels.coordinate(dim)
     candidates = [each for each in along if each is not own and kind_of(each) != "number"]
     if own in along and own is not None:
-        # pandas numbers the rows of a table that has no index, which places nothing.
-        numbers_rows = len(labels.dims) == 1 and dim in ("index", "row", "column")
-        counts = np.array_equal(own.keys, indices) if own.keys.dtype.kind in "iu" else False
-        if not (counts and numbers_rows):
+        integers = own.keys.dtype.kind in "iu"
+        counts = integers and np.array_equal(own.keys, indices)
+        # pandas numbers the rows and columns that have no names, which places nothing.
+        if not ((integers and dim == "index") or (counts and dim == "column")):
             candidates.insert(len(candidates) if counts else 0, own)
     by_index = Placement(
         indices, indices, "" if dim.startswith("dim_") else dim, "index", downwards=True

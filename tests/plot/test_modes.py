@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from matplotlib.colors import to_rgb
-from reference import planted
+from reference import SAMPLES, planted
 
 import streampca
 from streampca import plot, report
@@ -50,6 +50,15 @@ def test_a_curvilinear_map_has_each_cell_in_its_place(west, lowest):
     assert np.isfinite(
         image[rows.reshape(12, 20)[3, 10] : rows.reshape(12, 20)[8, 10], len(x) // 2]
     ).all()
+
+
+@pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample files are not here")
+def test_a_tripolar_ocean_grid_has_no_tears():
+    pca = streampca.fit(SAMPLES / "seaice_landmask.nc", 1, dataset="siconc")
+    x, y, image = image_of(plot.loadings(pca).axes[0])
+    assert np.ptp(x) > 358
+    assert np.isfinite(image[(y > 85) | ((y > -61) & (y < -58))]).all()  # open sea all round
+    assert np.isnan(image[np.ix_((y > 15) & (y < 28), (x % 360 > 5) & (x % 360 < 25))]).all()
 
 
 def test_a_map_is_of_latitude_and_longitude_however_many_levels():

@@ -194,7 +194,7 @@ def test_labelled_scores_go_by_their_coordinate(sample_axes, form, tmp_path):
         np.testing.assert_allclose(ax.collections[0].get_offsets(), plain[:, shown])
         assert ax.get_xlabel().startswith(f"PC {shown[0] + 1} (")
     html = report.write(pca, tmp_path / "report.html", scores=some).read_text(encoding="utf-8")
-    assert html == report.page(pca, scores=some) and "<h2>Scores</h2>" in html
+    assert 'alt="Scores on components 2 and 3"' in html
     with pytest.raises(streampca.OptionError, match=r"among \[1, 2, 4\]"):
         plot.scores(some, (0, 1))
     with pytest.raises(streampca.DataError, match="from 0 to 4"):
@@ -278,7 +278,8 @@ def test_only_a_report_is_replaced_unasked(named, tmp_path):
     assert path.read_text() == "<!doctype html>mine"
     report.write(named, path, title="first", overwrite=True)
     report.write(named, path, title="second")
-    assert "<h1>second</h1>" in path.read_text(encoding="utf-8")
+    html = path.read_text(encoding="utf-8")
+    assert "<h1>second</h1>" in html and html == report.page(named, title="second")
     assert sorted(tmp_path.iterdir()) == [path, scores]
 
 

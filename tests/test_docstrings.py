@@ -19,7 +19,7 @@ METHODS = [
     for name, member in vars(owner).items()
     if inspect.isfunction(member) and not name.startswith("_")
 ]
-PICTURES = [plot.scree, plot.scores, plot.loadings, report.page, report.write]
+PICTURES = [plot.scree, plot.scores, plot.loadings, plot.modes, report.page, report.write]
 FUNCTIONS = [*filter(inspect.isfunction, TOP), *METHODS, *PICTURES]
 CALLABLES = [*FUNCTIONS, streampca.StreamingPCA, IncrementalPCA]
 WITH_EXAMPLES = [each for each in (streampca, *CALLABLES) if ">>>" in (each.__doc__ or "")]

@@ -100,6 +100,7 @@ class Labels:
     columns: tuple[Coordinate, ...] = ()  # that options may name, and results do not carry
     quantity: Mapping[str, str] = field(default_factory=dict)  # its variable, units and level
     aside: tuple[str, ...] = ()  # a table's columns that options kept from being features
+    among: tuple[str, ...] = ()  # all the axes, in order, of the array that these are some of
 
     @property
     def size(self) -> int:
@@ -115,13 +116,12 @@ class Labels:
             tuple(c for c in some if c.dims and set(c.dims) <= set(dims))
             for some in (self.coords, self.columns)
         )
-        return Labels(
-            tuple(self.shape[axis] for axis in axes), dims, coords, columns, self.quantity
-        )
+        shape, among = tuple(self.shape[axis] for axis in axes), self.among or self.dims
+        return Labels(shape, dims, coords, columns, self.quantity, among=among)
 
     def scalars(self) -> "Labels":
         """What labels the array as a whole, such as the time of a single field."""
-        return Labels((), (), tuple(c for c in self.coords if not c.dims))
+        return Labels((), (), tuple(c for c in self.coords if not c.dims), among=self.dims)
 
     def loaded(self) -> "Labels":
         """With the coordinates in memory, and no tie to the file."""

@@ -1,99 +1,144 @@
-"""Results as a bare array: Zarr, HDF5 and .npy."""
+"""Results as one array: Zarr, HDF5 and .npy. Only a reconstruction has more than two axes."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from ..errors import WriteError
+from ..formats.labels import Labels, numbered
+from ..sizes import ceil_div
 from ..storage.atomic import new_hdf5
-from .sinks import CHUNK_BYTES, Array, FlatSink, Sink, Target
+from .flat import contiguous_dataset, flat_sink
+from .layout import Description, Layout
+from .netcdf import netcdf
+from .sinks import CHUNK_BYTES, Array, Sink, Target
+
+
+def _layout(target: Target) -> Layout:
+    if target.description.as_input:
+        return target.layout
+    rows, *width = target.shape
+    columns = Labels(tuple(width), (numbered(1),) * len(width))
+    return Layout(Description(target.name, columns), [Labels((rows,), (numbered(0),))], range(rows))
 
 
 @dataclass(eq=False)
 class ZarrSink(Sink):
-    """Writes each chunk once it is whole. The merge completes chunks that two tasks share."""
+    """Writes each chunk once it is whole. The merge completes chunks that two tasks share.
+
+    A chunk is `step` consecutive rows, or fewer at the end of each `period`.
+    """
 
     path: Path
-    rows: int
-    chunks: tuple[int, ...]
+    step: int
+    period: int
+    grid: tuple[int, ...]  # of chunks, with the sample axes first
+    order: tuple[int, ...]
     dtype: np.dtype
-    begun: dict[int, tuple[Array, Array]] = field(default_factory=dict)
+    begun: dict[int, tuple[Array, Array]] = field(default_factory=dict)  # by first row
     parallel = True
 
-    def write(self, position: int, values: Array) -> None:
-        step, stop = self.chunks[0], position + len(values)
-        values = values.reshape(-1, *self.chunks[1:])
-        for start in range(position - position % step, stop, step):
-            first, last = max(position, start), min(stop, start + step)
-            rows = slice(first - start, last - start)
-            self._add(start // step, rows, values[first - position : last - position])
+    def _length(self, start: int) -> int:
+        return min(self.step, self.period - start % self.period)
 
-    def _add(self, chunk: int, rows: slice | Array, values: Array) -> None:
-        if chunk not in self.begun:
-            needed = min(self.chunks[0], self.rows - chunk * self.chunks[0])
-            self.begun[chunk] = np.zeros(self.chunks, self.dtype), np.zeros(needed, bool)
-        held, filled = self.begun[chunk]
+    def write(self, position: int, values: Array) -> None:
+        start, stop = position - position % self.period % self.step, position + len(values)
+        while start < stop:
+            first, last = max(position, start), min(stop, start + self._length(start))
+            rows = slice(first - start, last - start)
+            self._add(start, rows, values[first - position : last - position])
+            start += self._length(start)
+
+    def _add(self, start: int, rows: slice | Array, values: Array) -> None:
+        if start not in self.begun:
+            empty = np.zeros((self.step, *values.shape[1:]), self.dtype)
+            self.begun[start] = empty, np.zeros(self._length(start), bool)
+        held, filled = self.begun[start]
         held[rows], filled[rows] = values, True
         if filled.all():
-            del self.begun[chunk]
-            self._store(chunk, held)
+            del self.begun[start]
+            self._store(start, held)
 
-    def _store(self, chunk: int, values: Array) -> None:
+    def _store(self, start: int, values: Array) -> None:
         if not (self.path / "zarr.json").exists():
             raise WriteError(
                 f"the output begun in {self.path.parent} cannot be seen from here; "
                 "write Zarr to a shared disk, or write .h5 or .npy"
             )
+        periods, inside = divmod(start, self.period)
+        number = periods * ceil_div(self.period, self.step) + inside // self.step
+        place = np.unravel_index(number, self.grid)
         # An uncompressed chunk is its bytes. Scores gain little from compression.
-        key = f"c.{chunk}" + ".0" * (len(self.chunks) - 1)
+        key = ".".join(["c", *(str(place[axis]) for axis in self.order)])
         (self.path / key).write_bytes(values.data)
 
     def fork(self) -> Self:
-        return type(self)(self.path, self.rows, self.chunks, self.dtype)
+        return replace(self, begun={})
 
     def merge(self, other: Self) -> None:
-        for chunk, (held, filled) in other.begun.items():
+        for start, (held, filled) in other.begun.items():
             rows = np.flatnonzero(filled)
-            self._add(chunk, rows, held[rows])
+            self._add(start, rows, held[rows])
+
+
+def _chunk_of(samples: tuple[int, ...], most: int) -> tuple[list[int], int]:
+    """A box of at most `most` consecutive samples, and the samples up to the axis that it cuts."""
+    chunk, period = [1] * len(samples), 1
+    for axis in reversed(range(len(samples))):
+        chunk[axis] = max(1, min(samples[axis], most // period))
+        period *= max(1, samples[axis])
+        if chunk[axis] < samples[axis]:
+            break
+    return chunk, period
 
 
 @contextmanager
 def zarr_array(target: Target) -> Iterator[Sink]:
+    """Chunks hold rows as they are made, and Zarr's transpose codec gives the axes their order."""
     import zarr
+    from zarr.codecs import TransposeCodec
 
-    shape, dtype = target.shape, target.dtype
-    rows = max(1, min(shape[0], CHUNK_BYTES // (math.prod(shape[1:]) * dtype.itemsize)))
-    chunks, keys = (rows, *shape[1:]), {"name": "default", "separator": "."}
+    layout, dtype = _layout(target), target.dtype
+    order, named = layout.order, layout.has_named_axes
+    chunk, period = _chunk_of(
+        layout.samples.shape, CHUNK_BYTES // (layout.columns.size * dtype.itemsize)
+    )
+    chunks, back = (*chunk, *layout.columns.shape), np.argsort(order).tolist()
     zarr.create_array(
-        target.draft, shape=shape, chunks=chunks, dtype=dtype, compressors=None, fill_value=np.nan,
-        chunk_key_encoding=keys, zarr_format=3,
+        target.draft, shape=layout.shape, chunks=tuple(chunks[axis] for axis in order), dtype=dtype,
+        filters=None if back == sorted(back) else [TransposeCodec(order=back)], compressors=None,
+        fill_value=np.nan, chunk_key_encoding={"name": "default", "separator": "."}, zarr_format=3,
+        dimension_names=layout.dims if named else None, attributes=dict(layout.description.attrs),
     )  # fmt: skip
-    yield ZarrSink(target.draft, shape[0], chunks, dtype.newbyteorder("<"))
+    grid = tuple(map(ceil_div, layout.made_shape, chunks))
+    yield ZarrSink(target.draft, math.prod(chunk), period, grid, order, dtype.newbyteorder("<"))
 
 
 @contextmanager
 def hdf5(target: Target) -> Iterator[Sink]:
-    import h5py
-
-    creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-    creation.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-    with new_hdf5(target.draft) as file:
-        dataset = file.create_dataset(
-            target.name, target.shape, target.dtype, dcpl=creation, fill_time="never"
-        )
-        offset = dataset.id.get_offset() or 0
-    yield FlatSink(target.draft, offset, target.dtype)
+    layout = _layout(target)
+    if layout.has_named_axes:
+        writing = netcdf(target)
+    else:
+        with new_hdf5(target.draft) as file:
+            _, offset = contiguous_dataset(file, target.name, layout.shape, target.dtype)
+        writing = flat_sink(target, offset, layout)
+    with writing as sink:
+        yield sink
 
 
 @contextmanager
 def npy(target: Target) -> Iterator[Sink]:
+    layout = _layout(target)
     with open(target.draft, "wb") as file:
-        header = {"descr": target.dtype.str, "fortran_order": False, "shape": target.shape}
+        shape = tuple(map(int, layout.shape))
+        header = {"descr": target.dtype.str, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
         offset = file.tell()
-    yield FlatSink(target.draft, offset, target.dtype)
+    with flat_sink(target, offset, layout) as sink:
+        yield sink

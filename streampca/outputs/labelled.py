@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -18,7 +19,6 @@ from ..formats.labels import Coordinate, Labels
 from ..model.results import Model
 from ..options import Data, ModelOptions, PathLike
 from ..sources.alignment import align, positions, rows_beside
-from ..sources.batches import Batches
 from ..sources.building import Request
 from ..sources.cursor import values_of
 from ..sources.features import Features
@@ -26,13 +26,13 @@ from ..sources.lazy import LazySource, counted
 from ..sources.opening import open_source
 from ..sources.selections import as_array
 from ..sources.source import Source
+from . import descriptions
+from .layout import COMPONENT, Layout, unused_name
+from .loadings import against_scores
 
 if TYPE_CHECKING:
     from anndata import AnnData
     from xarray import DataArray, Variable
-
-COMPONENT = "component"
-SAMPLE = "sample"
 
 
 def _xarray() -> ModuleType:
@@ -72,82 +72,38 @@ def _variable(coordinate: Coordinate) -> Variable:
         return variable
 
 
-def _variables(labels: Labels) -> dict[str, Variable]:
-    return {coordinate.name: _variable(coordinate) for coordinate in labels.coords}
-
-
-def _array(
-    values: Data, dims: Sequence[str], coords: dict[str, Variable], labels: Labels | None, name: str
-) -> DataArray:
-    """`values` has the axes `dims`; that of the components is last in scores, and else first.
-
-    Each MultiIndex of `labels` is put together again.
-    """
-    axis = len(dims) if name == "scores" else 0
-    dim = "pc" if COMPONENT in (*dims, *coords) else COMPONENT
-    coords = {**coords, dim: np.arange(values.shape[axis])}
-    array = _xarray().DataArray(values, coords, (*dims[:axis], dim, *dims[axis:]), name)
-    for own in dims:
-        index = labels.index(own) if labels else ()
-        levels = [each.name for each in index if each.is_level and each.name in coords]
-        array = array.set_index({own: levels}) if len(levels) > 1 else array
+def _array(values: Data, labels: Labels, name: str, attrs: Mapping[str, str]) -> DataArray:
+    """Each MultiIndex is put together again."""
+    coords = {coordinate.name: _variable(coordinate) for coordinate in labels.coords}
+    array = _xarray().DataArray(values, coords, labels.dims, name, dict(attrs))
+    for dim in labels.dims:
+        levels = [each.name for each in labels.index(dim) if each.is_level]
+        array = array.set_index({dim: levels}) if len(levels) > 1 else array
     return array
 
 
-def components(model: Model, features: Features) -> DataArray:
+def data_array(values: Data, layout: Layout) -> DataArray:
+    """`values` are in the layout's shape."""
+    return _array(values, layout.labels(), layout.description.name, layout.description.attrs)
+
+
+def components(
+    model: Model, features: Features, options: ModelOptions, scaling: str | None = None
+) -> DataArray:
     """Unused features, such as land, are NaN, so that maps show them as blank."""
-    labels = features.labels
-    values = np.where(model.feature_mask, model.components, np.nan).reshape(-1, *labels.shape)
-    return _array(values, labels.dims, _variables(labels), labels, "components")
-
-
-def _on_one_grid(parts: Sequence[Labels]) -> bool:
-    """Whether stacked parts differ only along their first axis."""
-    rest = [part.part(range(1, len(part.dims))).loaded() for part in parts]
-    same_axes = all(part.dims == parts[0].dims for part in parts)
-    return same_axes and not any(map(rest[0].difference, rest[1:]))
-
-
-def _flattened(labels: Labels, dim: str) -> dict[str, Variable]:
-    """Each coordinate with a value for every sample."""
-    sizes = dict(zip(labels.dims, labels.shape, strict=True))
-    return {
-        name: _xarray().Variable(dim, variable.set_dims(sizes).values.ravel(), variable.attrs)
-        for name, variable in _variables(labels).items()
-    }
-
-
-def _joined(parts: Sequence[dict[str, Variable]], dim: str) -> dict[str, Variable]:
-    """The coordinates that all parts have, end to end."""
-    concat = _xarray().Variable.concat
-    return {
-        name: concat([part[name] for part in parts], dim) if dim in first.dims else first
-        for name, first in parts[0].items()
-        if all(name in part and part[name].dtype.kind in _alike(first) for part in parts)
-    }
-
-
-def _alike(variable: Variable) -> str:
-    return "iuf" if variable.dtype.kind in "iuf" else variable.dtype.kind
-
-
-def scores(values: Data, data: Source | Batches) -> DataArray:
-    """On the input's sample axes, or along one axis where the samples no longer fill a grid."""
-    if isinstance(data, Batches):
-        return _array(values, [SAMPLE], {}, None, "scores")
-    parts, dims = data.sample_labels, data.sample_labels[0].dims
-    dim = dims[0] if len(dims) == 1 else SAMPLE
-    if data.stored_rows is None:  # xarray needs the length
-        return _array(values.compute_chunk_sizes(), [dim], {}, None, "scores")
-    if len(dims) > 1 and data.chosen is None and _on_one_grid(parts):
-        values = values.reshape(*data.sample_shape, values.shape[1])
-        coords = _joined([_variables(part) for part in parts], dims[0])
-        return _array(values, dims, coords, parts[0], "scores")
-    coords = _joined([_flattened(part, dim) for part in parts], dim)
-    if data.chosen is not None:
-        rows = data.rows_in_order()
-        coords = {name: variable[rows] for name, variable in coords.items()}
-    return _array(values, [dim], coords, parts[0], "scores")
+    own, count = features.labels, len(model.components)
+    what = descriptions.of_what(own)
+    if scaling is None:
+        values = np.where(model.feature_mask, model.components, np.nan)
+        attrs = {"long_name": f"principal components of {what}", "units": "1"}
+    else:
+        values = against_scores(model, options, scaling)
+        attrs = {"long_name": f"{scaling} of {what} with the standardised scores"}
+        attrs |= descriptions.units(own, options) if scaling == "covariance" else {"units": "1"}
+    dim = unused_name(COMPONENT, [*own.dims, *(each.name for each in own.coords)])
+    numbers = replace(descriptions.numbered_components(count).coords[0], name=dim, dims=(dim,))
+    labels = Labels((count, *own.shape), (dim, *own.dims), (*own.coords, numbers))
+    return _array(values.reshape(labels.shape), labels, "components", attrs)
 
 
 def anndata_without_values(path: PathLike) -> AnnData:

@@ -5,14 +5,14 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from ..errors import MemoryLimitError
+from ..errors import MemoryLimitError, OptionError
 from ..formats.foreign import files_behind
 from ..formats.labels import Labels
 from ..kernels.blocks import Block
@@ -20,7 +20,7 @@ from ..kernels.dense import row_slices
 from ..kernels.workspace import Workspace
 from ..model.results import Model
 from ..options import Data, PassKeywords, PathLike, RunOptions, split_call
-from ..passes.budgets import OVERHEAD, Demand, choose_budget
+from ..passes.budgets import OVERHEAD, Demand, choose_budget, too_little_memory
 from ..passes.machine import Machine, blas_threads, total_memory
 from ..passes.progress import Progress
 from ..passes.runner import Runner
@@ -37,6 +37,8 @@ from ..sources.source import Source, Span
 from ..storage.atomic import check_target, local_path, replacing, writing
 from ..storage.parts import Rows
 from ..storage.remote import is_url
+from . import descriptions, labelled
+from .layout import Description, Layout
 from .sinks import CHUNK_BYTES, BufferSink, MemorySink, Sink, Spool, Target, Writer
 from .writers import writer_for
 
@@ -59,6 +61,10 @@ class RowFunction:
     input_name: str = "the array"
     model: Model | None = None
     finish: Callable[[], None] = lambda: None  # checks the side columns after the last batch
+    description: Description | None = None
+
+    def described(self) -> Description:
+        return self.description or descriptions.plain(self.name, self.shape(0)[1:])
 
     def shape(self, rows: int) -> tuple[int, ...]:
         return (rows,) if self.flat else (rows, self.width)
@@ -119,6 +125,10 @@ def _fill(
     # One writer: the workers send their rows here, as many at a time as memory allows.
     dtype = _float_for(source.dtype)
     room = max(CHUNK_BYTES, min(machine.memory - OVERHEAD, machine.worker_memory) // 6)
+    least = 2 * min(source.band_rows, source.shape[0]) * rows.width * dtype.itemsize
+    if least > (ceiling := min(machine.memory, machine.worker_memory)):
+        what = f"sending the {rows.name} of one row of chunks from a worker"
+        raise too_little_memory(what, least, ceiling, ", or write to .zarr, as workers can")
     rounds = ceil_div(source.shape[0] * rows.width * dtype.itemsize, room)
     work = Work(scan, partial(Emitter, rows.function, BufferSink(dtype)), budget)
     for result, _ in runner.rounds(work, source.extent[0], rounds):
@@ -165,10 +175,17 @@ class Output:
     overwrite: bool
 
     @classmethod
-    def of(cls, out: PathLike | None, overwrite: bool, data: Source | Batches) -> "Output | None":
+    def of(
+        cls, out: PathLike | None, overwrite: bool, data: Source | Batches, labeled: bool = False
+    ) -> "Output | None":
         if out is None:
             return None
         path = local_path(out, "out")
+        if labeled and Path(out).suffix.lower() != ".nc":
+            raise OptionError(
+                f"labeled=True asks for an xarray DataArray, which out={Path(out).name!r} cannot "
+                "hold; write a .nc file, which has the labels"
+            )
         output = cls(path, writer_for(out), overwrite)
         output.check(data.head if isinstance(data, Batches) else data)
         return output
@@ -189,8 +206,9 @@ class Output:
         with replacing(self.path) as draft:
             name, shape = function.name, function.shape(len(rows))
             target = Target(
-                draft, self.path, name, shape, dtype, samples, rows, features, function.model
-            )
+                draft, self.path, name, shape, dtype, samples, rows, features, function.model,
+                function.described(),
+            )  # fmt: skip
             with self.writer.open(target) as sink:
                 yield sink
                 self.check()  # a file may have appeared in the meantime
@@ -215,6 +233,27 @@ def _joined(pieces: Sequence[Rows], total: int) -> Rows:
     return pieces[0] if len(pieces) == 1 else np.concatenate(list(map(as_array, pieces)))
 
 
+@dataclass
+class _Samples:
+    """The labels of the samples that have gone by."""
+
+    streamed: bool
+    parts: list[Labels] = field(default_factory=list)
+    pieces: list[Rows] = field(default_factory=list)
+    total: int = 0
+
+    def add(self, source: Source) -> Source:
+        # The caller may reuse a batch's buffers.
+        self.parts += [each.loaded() if self.streamed else each for each in source.sample_labels]
+        self.pieces.append(_shifted(_stored_rows(source), self.total))
+        self.total += source.stored_rows
+        return source
+
+    @property
+    def rows(self) -> Rows:
+        return _joined(self.pieces, self.total)
+
+
 def _weight_paths(weights: Data) -> Iterable[str]:
     """`fit_transform`'s weights are an input too."""
     if isinstance(weights, str | os.PathLike) and not is_url(os.fspath(weights)):
@@ -231,30 +270,44 @@ def _spool(
 ) -> None:
     """Results wait in a nameless file if their number is unknown or they must be put in order."""
     count, dtype, row_bytes = 0, np.dtype(np.float32), 8 * rows.width
-    samples: list[Labels] = []
-    stored: list[Rows] = []
-    offset, streamed = 0, isinstance(data, Batches)
+    seen = _Samples(isinstance(data, Batches))
     with writing(output.path), tempfile.TemporaryFile(dir=output.path.parent) as file:
         for source in map(counted, data if isinstance(data, Batches) else [data]):
             output.check(source)
             _fill(Spool(file, count, source.order), rows, source, run, progress)
-            # The caller may reuse a batch's buffers.
-            samples += [each.loaded() if streamed else each for each in source.sample_labels]
-            stored.append(_shifted(_stored_rows(source), offset))
-            count, offset = count + source.shape[0], offset + source.stored_rows
+            count += seen.add(source).shape[0]
             dtype = np.promote_types(dtype, _float_for(source.dtype))
         rows.finish()
         file.seek(0)
-        with output.sink(rows, dtype, source.features, samples, _joined(stored, offset)) as sink:
+        with output.sink(rows, dtype, source.features, seen.parts, seen.rows) as sink:
             for piece in row_slices(count, max(1, CHUNK_BYTES // row_bytes)):
                 raw = file.read(row_bytes * (piece.stop - piece.start))
                 sink.write(piece.start, np.frombuffer(raw).reshape(-1, rows.width))
 
 
+def laid_out(rows: RowFunction, data: Source | Batches, run: RunOptions) -> tuple[Data, Layout]:
+    """The results on the axes of their samples and columns."""
+    seen = _Samples(isinstance(data, Batches))
+    if isinstance(data, Source):
+        values = map_rows(rows, seen.add(counted(data)), run, None)
+    else:
+        with Progress(run.progress, None) as progress:
+            batches = map(seen.add, map(counted, data))
+            values = np.concatenate([_in_memory(rows, each, run, progress) for each in batches])
+    layout = Layout(rows.described(), seen.parts, seen.rows)
+    return layout.arranged(values), layout
+
+
 def map_rows(
-    rows: RowFunction, data: Source | Batches, run: RunOptions, output: Output | None
+    rows: RowFunction,
+    data: Source | Batches,
+    run: RunOptions,
+    output: Output | None,
+    labeled: bool = False,
 ) -> Data:
     """The results, or the path that they were written to."""
+    if labeled and not output:
+        return labelled.data_array(*laid_out(rows, data, run))
     if output:
         check_target(output.path, output.overwrite, _weight_paths(run.sample_weight))
     elif isinstance(data, LazySource):
@@ -276,6 +329,17 @@ def map_rows(
     return output.path
 
 
+def opened_for(
+    rows: RowFunction,
+    data: Data,
+    expected: Labels,
+    options: Mapping[str, object],
+    column_allowed: bool = False,
+) -> tuple[Source | Batches, RunOptions]:
+    reading, run = split_call(options, PassKeywords)
+    return open_data(data, Request(reading, expected, column_allowed), rows.input_name), run
+
+
 def apply(
     rows: RowFunction,
     data: Data,
@@ -284,8 +348,8 @@ def apply(
     overwrite: bool,
     options: Mapping[str, object],
     column_allowed: bool = False,
+    labeled: bool = False,
 ) -> Data:
     """`map_rows` with a user's arguments, for data that has the `expected` features."""
-    reading, run = split_call(options, PassKeywords)
-    opened = open_data(data, Request(reading, expected, column_allowed), rows.input_name)
-    return map_rows(rows, opened, run, Output.of(out, overwrite, opened))
+    opened, run = opened_for(rows, data, expected, options, column_allowed)
+    return map_rows(rows, opened, run, Output.of(out, overwrite, opened, labeled), labeled)

@@ -13,6 +13,7 @@ import numpy as np
 from ..formats.labels import Labels
 from ..model.results import Model
 from ..storage.parts import Rows
+from .layout import Description, Layout
 
 Array = np.ndarray
 
@@ -77,15 +78,16 @@ class FlatSink(Sink):
 
 @dataclass(eq=False)
 class Spool(Sink):
-    """Rows that wait in a file, as float64. Positions count from the row `first`."""
+    """Rows that wait in a file. Positions count from the row `first`."""
 
     file: IO[bytes]
     first: int
     order: Array | None  # the row that each position goes to
+    dtype: np.dtype = np.dtype(np.float64)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def write(self, position: int, values: Array) -> None:
-        values = np.ascontiguousarray(values, np.float64)
+        values = np.ascontiguousarray(values, self.dtype)
         runs = [(position, values)]
         if self.order is not None:
             rows = self.order[position : position + len(values)].tolist()
@@ -109,6 +111,12 @@ class Target:
     rows: Rows  # which of those samples each row stands for
     features: Labels  # of the input
     model: Model | None
+    description: Description
+
+    @property
+    def layout(self) -> Layout:
+        """The array with the axes and coordinates of its samples and its columns."""
+        return Layout(self.description, self.samples, self.rows)
 
 
 class Writer(Protocol):

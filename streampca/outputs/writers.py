@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..errors import OptionError
 from ..options import PathLike
-from . import arrays
+from . import arrays, netcdf
 from .sinks import FileWriter, Writer
 
 WRITERS: dict[str, Writer] = {
@@ -12,6 +12,7 @@ WRITERS: dict[str, Writer] = {
     ".h5": FileWriter(arrays.hdf5),
     ".hdf5": FileWriter(arrays.hdf5),
     ".npy": FileWriter(arrays.npy),
+    ".nc": FileWriter(netcdf.netcdf),
 }
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..formats.foreign import is_a
-from ..formats.frames import DIMS
 from ..formats.labels import Labels
 from ..kernels.blocks import Block
 from ..kernels.workspace import Workspace
@@ -81,7 +80,7 @@ def _like_data_array(
 def _like_pandas(frame: Data, values: np.ndarray, source: Source) -> Data:
     """Columns that are no features, such as ids, are kept as they are."""
     pandas, rows = sys.modules["pandas"], source.rows_in_order()
-    by_rows = source.features.dims == DIMS[1:]
+    by_rows = source.features.dims == ("column",)
     levels = [c.values for c in (source.features if by_rows else source.sample_labels[0]).coords]
     if len(levels[0]) == frame.shape[1]:
         numeric = np.ones(frame.shape[1], bool)

@@ -169,6 +169,18 @@ def test_a_full_disk(pca, tmp_path, suffix, room, given):
     assert_only_the_old_output(out)
 
 
+@posix
+@pytest.mark.parametrize("room", [50, 3000, 100_000, 386_000])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_full_disk_under_netcdf(tmp_path, room, axis):
+    data, out = DATA.T if axis else DATA, tmp_path / "x.nc"
+    pca = streampca.fit(data, 2, sample_axes=axis)
+    out.write_text("old")
+    with pytest.raises(streampca.WriteError, match="x.nc could not"), disk_that_fills_at(room):
+        pca.reconstruct(data, out=out, overwrite=True)
+    assert os.listdir(tmp_path) == ["x.nc"] and out.read_text() == "old"
+
+
 @each_format
 def test_bad_data_midway_leaves_the_old_output(pca, tmp_path, suffix):
     out, data = tmp_path / f"s{suffix}", DATA.copy()

@@ -170,3 +170,11 @@ def test_on_a_cluster(tmp_path):
         for name in ("out.zarr", "out.nc"):
             out = pca.reconstruct(tmp_path / "in.nc", out=tmp_path / name, client=client)
             np.testing.assert_allclose(read(out), CLEAN.transpose(*data.dims), atol=1e-9)
+        counts = store(tmp_path / "counts.zarr", np.tile(np.eye(100, dtype="u1"), (400, 1)), 40_000)
+        pca, run = streampca.fit(counts, 2), {"client": client, "memory": "60MB"}
+        with pytest.raises(streampca.MemoryLimitError, match="write to .zarr"):
+            pca.reconstruct(counts, out=tmp_path / "counts.npy", **run)
+        assert load(pca.reconstruct(counts, out=tmp_path / "big.zarr", **run)).shape == (
+            40_000,
+            100,
+        )

@@ -285,15 +285,20 @@ def _spool(
                 sink.write(piece.start, np.frombuffer(raw).reshape(-1, rows.width))
 
 
+def _of_batches(rows: RowFunction, batches: Iterable[Source], run: RunOptions) -> np.ndarray:
+    with Progress(run.progress, None) as progress:
+        pieces = [_in_memory(rows, counted(batch), run, progress) for batch in batches]
+    rows.finish()
+    return np.concatenate(pieces)
+
+
 def laid_out(rows: RowFunction, data: Source | Batches, run: RunOptions) -> tuple[Data, Layout]:
     """The results on the axes of their samples and columns."""
     seen = _Samples(isinstance(data, Batches))
     if isinstance(data, Source):
         values = map_rows(rows, seen.add(counted(data)), run, None)
     else:
-        with Progress(run.progress, None) as progress:
-            batches = map(seen.add, map(counted, data))
-            values = np.concatenate([_in_memory(rows, each, run, progress) for each in batches])
+        values = _of_batches(rows, map(seen.add, map(counted, data)), run)
     layout = Layout(rows.described(), seen.parts, seen.rows)
     return layout.arranged(values), layout
 
@@ -312,14 +317,13 @@ def map_rows(
         check_target(output.path, output.overwrite, _weight_paths(run.sample_weight))
     elif isinstance(data, LazySource):
         return _lazily(rows, data)
+    elif isinstance(data, Batches):
+        return _of_batches(rows, data, run)
     data = counted(data) if isinstance(data, Source) else data
     with Progress(run.progress, data.shape[0]) as progress:
         if output is None:
-            if isinstance(data, Source):
-                return _in_memory(rows, data, run, progress)
-            pieces = [_in_memory(rows, counted(batch), run, progress) for batch in data]
-            rows.finish()
-            return np.concatenate(pieces)
+            assert isinstance(data, Source)
+            return _in_memory(rows, data, run, progress)
         if isinstance(data, Batches) or data.order is not None or output.writer.in_order:
             _spool(rows, data, output, run, progress)
         else:
@@ -327,17 +331,6 @@ def map_rows(
             with output.sink(rows, _float_for(data.dtype), *labels) as sink:
                 _fill(sink, rows, data, run, progress)
     return output.path
-
-
-def opened_for(
-    rows: RowFunction,
-    data: Data,
-    expected: Labels,
-    options: Mapping[str, object],
-    column_allowed: bool = False,
-) -> tuple[Source | Batches, RunOptions]:
-    reading, run = split_call(options, PassKeywords)
-    return open_data(data, Request(reading, expected, column_allowed), rows.input_name), run
 
 
 def apply(
@@ -348,8 +341,8 @@ def apply(
     overwrite: bool,
     options: Mapping[str, object],
     column_allowed: bool = False,
-    labeled: bool = False,
 ) -> Data:
     """`map_rows` with a user's arguments, for data that has the `expected` features."""
-    opened, run = opened_for(rows, data, expected, options, column_allowed)
-    return map_rows(rows, opened, run, Output.of(out, overwrite, opened, labeled), labeled)
+    reading, run = split_call(options, PassKeywords)
+    opened = open_data(data, Request(reading, expected, column_allowed), rows.input_name)
+    return map_rows(rows, opened, run, Output.of(out, overwrite, opened))

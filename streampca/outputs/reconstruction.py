@@ -1,7 +1,6 @@
 """A reconstruction in the form of its input: its order of features, its axes and its class."""
 
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,15 +9,14 @@ from ..formats.foreign import is_a
 from ..formats.labels import Labels
 from ..kernels.blocks import Block
 from ..kernels.workspace import Workspace
-from ..model.results import Model
-from ..options import Data, ModelOptions, PathLike
+from ..options import Data, ModelOptions, RunOptions
 from ..sources.batches import Batches
 from ..sources.features import Features
 from ..sources.lazy import LazySource
 from ..sources.source import Source
 from . import descriptions, labelled
 from .layout import Layout
-from .mapping import BlockFunction, Output, RowFunction, laid_out, map_rows, opened_for
+from .mapping import BlockFunction, RowFunction, laid_out, map_rows
 
 # Attributes that tell how values were stored, and would be applied to the new ones.
 _OF_STORAGE = {
@@ -40,19 +38,33 @@ class _Rearranged:
         return values
 
 
-def _in_order_of(
-    source: Source, rows: RowFunction, model: Model, features: Features
-) -> RowFunction:
-    places, used = features.columns_in(source, model.used_numbers), model.feature_mask.nonzero()[0]
+def _in_order_of(source: Source, rows: RowFunction, features: Features) -> RowFunction:
+    """Absent features are the scan's to refuse."""
+    assert rows.model
+    places = features.columns_in(source, rows.model.used_numbers, lenient=True)
+    used = np.flatnonzero(rows.model.feature_mask)
     if places is None or (source.shape[1] == rows.width and np.array_equal(places, used)):
         return rows
     columns = np.full(source.shape[1], -1)
-    columns[places] = used
+    columns[places[places >= 0]] = used[places >= 0]
     return replace(rows, function=_Rearranged(rows.function, columns), width=len(columns))
 
 
-def _of_unknown_length(rows: Data, source: LazySource, layout: Layout) -> Data:
+def like_input(
+    rows: RowFunction, opened: Source | Batches, features: Features, options: ModelOptions
+) -> RowFunction:
+    """From a function that gives the model's features. A stream follows its first batch."""
+    assert rows.model
+    first = opened.head if isinstance(opened, Batches) else opened
+    columns = first.features.loaded() if isinstance(opened, Batches) else first.features
+    description = descriptions.data(len(rows.model.components), columns, options, as_input=True)
+    return replace(_in_order_of(first, rows, features), description=description)
+
+
+def _of_unknown_length(function: RowFunction, source: LazySource, run: RunOptions) -> Data:
     """Dask reshapes only arrays of a known size."""
+    rows, part = map_rows(function, source, run, None), source.sample_labels[0]
+    layout = Layout(function.described(), [replace(part, shape=(0, *part.shape[1:]))], range(0))
     rest = source.array.shape[1:]
     chunks, new = (rows.chunks[0], *rest), range(2, 1 + len(rest))
     meta = np.empty((0,) * len(chunks), rows.dtype)
@@ -64,17 +76,14 @@ def _like_data_array(
     data: Data, values: Data, layout: Layout, whole: bool, same_units: bool
 ) -> Data:
     """The `whole` of a DataArray keeps even the coordinates that span samples and features."""
-    if not is_a(data, "xarray", "DataArray"):
-        return labelled.data_array(values, layout)
-    attrs = dict(layout.description.attrs)
-    attrs |= {key: data.attrs[key] for key in data.attrs if same_units and key not in _OF_STORAGE}
     if whole:
-        return type(data)(values, data.coords, data.dims, data.name, attrs)
-    result = labelled.data_array(values, layout).rename(data.name).assign_attrs(attrs)
-    scalars = {
-        k: c.variable for k, c in data.coords.items() if not c.dims and k not in result.coords
-    }
-    return result.assign_coords(scalars)
+        result = type(data)(values, data.coords, data.dims, attrs=dict(layout.description.attrs))
+    else:
+        result = labelled.data_array(values, layout)
+        scalars = (key for key, each in data.coords.items() if not each.dims)
+        result = result.assign_coords({k: data[k].variable for k in scalars if k not in result.coords})
+    kept = {key: data.attrs[key] for key in data.attrs if same_units and key not in _OF_STORAGE}
+    return result.rename(data.name).assign_attrs(kept)
 
 
 def _like_pandas(frame: Data, values: np.ndarray, source: Source) -> Data:
@@ -107,37 +116,27 @@ def _like_arrow(native: Data, values: np.ndarray, features: Labels, rows: np.nda
     return frame[rows].with_columns(*new).to_native()
 
 
-def reconstruct(
+def in_memory(
     rows: RowFunction,
-    model: Model,
-    features: Features,
-    options: ModelOptions,
     data: Data,
-    out: PathLike | None,
-    overwrite: bool,
-    labeled: bool,
-    keywords: Mapping[str, object],
+    opened: Source | Batches,
+    run: RunOptions,
+    selected: bool,
+    same_units: bool,
 ) -> Data:
-    """`rows` gives the model's features. A stream's result follows its first batch."""
-    opened, run = opened_for(rows, data, features.labels, keywords)
-    output = Output.of(out, overwrite, opened, labeled)
-    first = opened.head if isinstance(opened, Batches) else opened
-    columns = first.features.loaded() if isinstance(opened, Batches) else first.features
-    description = descriptions.data(len(model.components), columns, options, as_input=True)
-    rows = replace(_in_order_of(first, rows, model, features), description=description)
-    if output:
-        return map_rows(rows, opened, run, output)
-    given = data[0] if isinstance(data, list | tuple) else data
-    if labeled or is_a(given, "xarray", "DataArray", "Dataset"):
-        whole = all(keywords.get(option) is None for option in ("samples", "sel"))
-        return _like_data_array(data, *laid_out(rows, opened, run), whole, not options.preprocess)
+    """In the class of `data`, which was opened with `sel` if it is `selected`."""
     if isinstance(opened, LazySource) and opened.stored_rows is None:
-        part = opened.sample_labels[0]
-        layout = Layout(description, [replace(part, shape=(0, *part.shape[1:]))], range(0))
-        return _of_unknown_length(map_rows(rows, opened, run, None), opened, layout)
-    values, _ = laid_out(rows, opened, run)
+        return _of_unknown_length(rows, opened, run)
+    values, layout = laid_out(rows, opened, run)
+    if isinstance(opened, Batches):
+        return values
+    if is_a(data, "xarray", "DataArray"):
+        whole = not selected and opened.chosen is None
+        return _like_data_array(data, values, layout, whole, same_units)
+    if is_a(data[0] if isinstance(data, list | tuple) else data, "xarray", "DataArray", "Dataset"):
+        return labelled.data_array(values, layout)
     if is_a(data, "pandas", "DataFrame"):
-        return _like_pandas(data, values, first)
+        return _like_pandas(data, values, opened)
     if is_a(data, "polars", "DataFrame") or is_a(data, "pyarrow", "Table"):
-        return _like_arrow(data, values, first.features, first.rows_in_order())
+        return _like_arrow(data, values, opened.features, opened.rows_in_order())
     return values

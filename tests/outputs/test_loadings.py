@@ -45,6 +45,17 @@ def test_scaled_weighted_maps_are_in_the_datas_units(solver, center):
         )
 
 
+def test_maps_of_anomalies():
+    months, trend = np.arange(60) % 12, np.arange(60.0)
+    design = np.column_stack([np.eye(12)[months], trend])
+    anomalies = X - design @ np.linalg.lstsq(design, X)[0]
+    pca = streampca.fit(X, 3, groups=months, covariates=trend)
+    scores = pca.transform(X, groups=months, covariates=trend) / np.sqrt(pca.explained_variance_)
+    for scaling, measure in (("covariance", np.cov), ("correlation", np.corrcoef)):
+        expected = measure(scores.T, anomalies.T)[:3, 3:]
+        np.testing.assert_allclose(pca.components_labeled(scaling), expected, atol=1e-8)
+
+
 def test_an_iterative_solver_leaves_blank_what_it_has_not_resolved():
     rng = np.random.default_rng(0)
     data = rng.normal(size=(200, 20)) / np.arange(1, 21) @ rng.normal(size=(20, 900))
@@ -64,6 +75,7 @@ def test_an_iterative_solver_leaves_blank_what_it_has_not_resolved():
     [
         (X, {}, "regression", "must be None"),
         (X, {"scale": True, "clip": 2}, "covariance", "with clip"),
+        (abs(X), {"scale": "poisson"}, "correlation", "poisson"),
         (X + 1e6, {"center": False}, "correlation", "center=True"),
     ],
 )

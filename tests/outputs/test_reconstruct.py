@@ -153,6 +153,15 @@ def test_a_frame_keeps_its_index_its_order_of_columns_and_its_text(tmp_path):
     pd.testing.assert_frame_equal(turned, pd.DataFrame(low_rank(X), frame.index, NAMES).T)
 
 
+def test_features_that_a_query_lacks_stay_absent():
+    frame = pd.DataFrame(X, columns=NAMES)
+    pca, query = streampca.fit(frame, 3), frame[NAMES[:0:-1]]
+    expected = pca.reconstruct(frame.assign(a=frame["a"].mean()))[query.columns]
+    pd.testing.assert_frame_equal(pca.reconstruct(query, absent="mean"), expected)
+    with pytest.raises(streampca.DataError, match="lacks 1 .*'a'"):
+        pca.reconstruct(query)
+
+
 def test_scaling_is_undone_and_gaps_are_filled():
     data, factor = X.copy(), np.linspace(0.5, 2, 12)
     data[[3, 20], [1, 7]] = np.nan

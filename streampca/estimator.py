@@ -38,7 +38,7 @@ from .options import (
     documented,
     split_call,
 )
-from .outputs import display, labelled
+from .outputs import descriptions, display, labelled, reconstruction
 from .outputs.mapping import Output, RowFunction, apply, map_rows
 from .passes.runner import compare_passes
 from .solvers.planning import check_solver
@@ -49,13 +49,6 @@ from .sources.opening import open_data
 from .sources.scans import RowScan
 from .sources.source import Source
 from .sources.steps import Steps
-
-
-def _refuse_labelled_file(out: PathLike | None) -> None:
-    if out is not None:
-        raise OptionError(
-            "labeled=True returns an xarray DataArray, which out= cannot hold; use its to_zarr"
-        )
 
 
 @documented(ModelKeywords, "n_components")
@@ -245,9 +238,14 @@ class StreamingPCA(Attributes):
         else:
             function = RoundTrip(model, options)
         size, flat = model.components.size * (1 if kind == "scores" else 2), kind == "error"
-        return RowFunction(
+        rows = RowFunction(
             function, function.width, scans, kind, size, flat, model=model, finish=scans.finish
         )
+        if kind == "scores":
+            rows.description = descriptions.scores(rows.width, fitted.features.labels, options)
+        if kind == "data":
+            return reconstruction.like_input(rows, data, fitted.features, options)
+        return rows
 
     def _mapping(
         self, kind: str, data: Data, options: Mapping[str, object]
@@ -274,7 +272,7 @@ class StreamingPCA(Attributes):
             n samples of the d fitted features, which are matched by label where both have
             labels.
         out : path, optional
-            A .zarr, .h5 or .npy file to stream the result to, so that it need not fit in
+            A .zarr, .h5, .npy or .nc file to stream the result to, so that it need not fit in
             memory.
         overwrite : bool, default False
             Replace an existing `out`. An input is never replaced.
@@ -294,11 +292,8 @@ class StreamingPCA(Attributes):
         >>> streampca.fit(X, 3).transform(X[:5]).shape
         (5, 3)
         """
-        if labeled:
-            _refuse_labelled_file(out)
         rows, opened, run = self._mapping("scores", data, options)
-        scores = map_rows(rows, opened, run, Output.of(out, overwrite, opened))
-        return labelled.scores(scores, opened) if labeled else scores
+        return map_rows(rows, opened, run, Output.of(out, overwrite, opened, labeled), labeled)
 
     @documented(FitKeywords)
     def fit_transform(
@@ -317,7 +312,7 @@ class StreamingPCA(Attributes):
         data : anything that `streampca.fit` takes, except an iterator
             n samples of d features.
         out : path, optional
-            A .zarr, .h5 or .npy file to stream the result to, so that it need not fit in
+            A .zarr, .h5, .npy or .nc file to stream the result to, so that it need not fit in
             memory.
         overwrite : bool, default False
             Replace an existing `out`. An input is never replaced.
@@ -336,14 +331,11 @@ class StreamingPCA(Attributes):
                 "fit_transform reads the data twice, and an iterator can be read only once; "
                 "call fit, then transform"
             )
-        if labeled:
-            _refuse_labelled_file(out)
-        output = Output.of(out, overwrite, opened)
+        output = Output.of(out, overwrite, opened, labeled)
         compare_passes(opened)
         self._fit(opened, reading, run)
         rows = self._rows("scores", self._snapshot(), opened, reading, run)
-        scores = map_rows(rows, opened, run, output)
-        return labelled.scores(scores, opened) if labeled else scores
+        return map_rows(rows, opened, run, output, labeled)
 
     @documented(PassKeywords)
     def inverse_transform(
@@ -364,7 +356,7 @@ class StreamingPCA(Attributes):
         scores : array, path or anything else that `transform` returns
             n rows of k scores.
         out : path, optional
-            A .zarr, .h5 or .npy file to stream the result to, so that it need not fit in
+            A .zarr, .h5, .npy or .nc file to stream the result to, so that it need not fit in
             memory.
         overwrite : bool, default False
             Replace an existing `out`. An input is never replaced.
@@ -395,7 +387,58 @@ class StreamingPCA(Attributes):
 
         width, size = function.width, function.basis.size
         rows = RowFunction(function, width, scan_for, "data", size, input_name="the scores")
+        labels = self._seen.features.labels
+        rows.description = descriptions.data(count, labels, self._options, as_input=False)
         return apply(rows, scores, labelled.component_labels(count), out, overwrite, options)
+
+    @documented(MapKeywords)
+    def reconstruct(
+        self,
+        data: Data,
+        *,
+        out: PathLike | None = None,
+        overwrite: bool = False,
+        labeled: bool = False,
+        **options: Unpack[MapKeywords],
+    ) -> Data:
+        """The data as the components give it back, in one pass.
+
+        The result has the input's shape, order of axes and features, and units after
+        `preprocess`. Gaps that missing="mean" allows are filled. Unused features are NaN.
+        What `groups` and `covariates` removed is put back.
+
+        Parameters
+        ----------
+        data : anything that `streampca.fit` takes
+            n samples of the d fitted features, which are matched by label where both have
+            labels.
+        out : path, optional
+            A .zarr, .h5, .npy or .nc file to stream the result to, so that it need not fit in
+            memory.
+        overwrite : bool, default False
+            Replace an existing `out`. An input is never replaced.
+        labeled : bool, default False
+            Return an xarray DataArray, whatever the input is.
+        {options}
+
+        Returns
+        -------
+        ndarray, DataArray, DataFrame, Dask array or Path
+            A DataArray or a data frame for one, a lazy Dask array for Dask's collections, the
+            path for `out`, and otherwise a NumPy array.
+
+        Examples
+        --------
+        >>> import numpy as np, streampca
+        >>> images = np.random.default_rng(0).normal(size=(100, 8, 6))
+        >>> streampca.fit(images, 3, sample_axes=0).reconstruct(images).shape
+        (100, 8, 6)
+        """
+        rows, opened, run = self._mapping("data", data, options)
+        if out is not None or labeled:
+            return map_rows(rows, opened, run, Output.of(out, overwrite, opened, labeled), labeled)
+        selected, same_units = options.get("sel") is not None, not self._options.preprocess
+        return reconstruction.in_memory(rows, data, opened, run, selected, same_units)
 
     @documented(MapKeywords)
     def reconstruction_error(
@@ -414,7 +457,7 @@ class StreamingPCA(Attributes):
             n samples of the d fitted features, which are matched by label where both have
             labels.
         out : path, optional
-            A .zarr, .h5 or .npy file to stream the result to, so that it need not fit in
+            A .zarr, .h5, .npy or .nc file to stream the result to, so that it need not fit in
             memory.
         overwrite : bool, default False
             Replace an existing `out`. An input is never replaced.
@@ -528,15 +571,24 @@ class StreamingPCA(Attributes):
             )
         return self._model.affine()
 
-    def components_labeled(self) -> Data:
+    def components_labeled(self, scaling: str | None = None) -> Data:
         """The components with the input's feature axes and coordinates.
+
+        Parameters
+        ----------
+        scaling : {"covariance", "correlation"}, optional
+            Give each feature's covariance, in the data's units, or its correlation with each
+            score of unit variance. They come from the model, without a pass, so a feature is
+            NaN if its `feature_factor` is zero, or too small for the solver to resolve it. Not
+            with `clip` or scale="poisson".
 
         Returns
         -------
         xarray.DataArray
             Of shape (k, *feature_shape_); NaN in unused features.
         """
-        return labelled.components(self._model, self._seen.features)
+        now = self._frozen()
+        return labelled.components(now._model, now._seen.features, self._options, scaling)
 
     def to_anndata(self, adata: Data, scores: Data = None) -> Data:
         """Fill an AnnData's obsm["X_pca"], varm["PCs"] and uns["pca"].

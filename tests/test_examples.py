@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import anndata
+import h5py
 import numpy as np
 import pytest
 import xarray as xr
@@ -67,20 +68,37 @@ def test_single_cell_agrees_with_scanpy(single_cell):
     assert_same_scores(result.obsm["X_pca"], adata.obsm["X_pca"], pca)
 
 
-def test_climate_agrees_with_eofs(tmp_path, capsys):
-    example = run("climate", capsys, "longitude 210")
-    example["write_years"](tmp_path)
-    pca, maps, series = example["analyse"](tmp_path)
-    sst = xr.concat(map(xr.load_dataarray, sorted(tmp_path.iterdir())), "time")
-    by_year = sst.values.reshape(-1, 12, *sst.shape[1:])
-    anomalies = (by_year - by_year.mean(axis=0)).reshape(sst.shape)
+def test_climate_agrees_with_eofs(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = run("climate", capsys, "degC at longitude 2")
+    example["write_years"](tmp_path, range(2000, 2010), 10)
+    sst = xr.concat(map(xr.load_dataarray, sorted(tmp_path.glob("sst_*"))), "time")
+    pca, series = example["analyse"](tmp_path)
+    sst, series = sst.sel(lat=slice(30, -30)), xr.load_dataarray(series)
+    days = (sst["time"] - sst["time"][0]).dt.days
+    design = np.column_stack([np.eye(12)[sst["time.month"] - 1], days])
+    anomalies = sst.values - np.tensordot(design @ np.linalg.pinv(design), sst.values, 1)
     eof = Eof(anomalies, np.sqrt(np.cos(np.deg2rad(sst["lat"].values)))[:, None])
-    np.testing.assert_allclose(pca.explained_variance_, eof.eigenvalues(4), rtol=1e-5)
-    np.testing.assert_allclose(pca.explained_variance_ratio_, eof.varianceFraction(4), rtol=1e-5)
-    assert_same_scores(series.values, eof.pcs(npcs=4), pca)
-    signs = np.sign(np.nansum(maps.values * eof.eofs(neofs=4), axis=(1, 2), keepdims=True))
-    np.testing.assert_allclose(maps, signs * eof.eofs(neofs=4), atol=1e-6)  # land is NaN in both
+    np.testing.assert_allclose(pca.explained_variance_, eof.eigenvalues(6), rtol=1e-5)
+    np.testing.assert_allclose(pca.explained_variance_ratio_, eof.varianceFraction(6), rtol=1e-5)
+    assert_same_scores(series.values, eof.pcs(npcs=6), pca)
+    maps, expected = pca.components_labeled("covariance"), eof.eofsAsCovariance(6)
+    signs = np.sign(np.nansum(maps.values * expected, axis=(1, 2), keepdims=True))
+    np.testing.assert_allclose(maps, signs * expected, atol=1e-5)  # land is NaN in both
     np.testing.assert_array_equal(series["time"], sst["time"])
+
+
+def test_the_spectrum_image_agrees_with_hyperspys_formula(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = run("spectrum_image", capsys, "3 components stand above the noise")
+    example["write_scan"]("eds.hspy", 40)
+    _, signal = example["denoise"]("eds.hspy", "clean.npy")
+    with h5py.File("eds.hspy") as file:
+        counts = file["Experiments/EDS/data"][...].reshape(1600, -1).astype(float)
+    weights, rank = np.sqrt(np.outer(counts.sum(axis=1), counts.sum(axis=0))), signal.n_components_
+    left, values, right = np.linalg.svd(counts / weights, False)
+    expected = (left * values)[:, :rank] @ right[:rank] * weights
+    np.testing.assert_allclose(np.load("clean.npy"), expected.reshape(40, 40, -1), atol=1e-5)
 
 
 def test_embeddings_come_out_white(tmp_path, capsys):

@@ -81,7 +81,9 @@ def _like_data_array(
     else:
         result = labelled.data_array(values, layout)
         scalars = (key for key, each in data.coords.items() if not each.dims)
-        result = result.assign_coords({k: data[k].variable for k in scalars if k not in result.coords})
+        result = result.assign_coords(
+            {k: data[k].variable for k in scalars if k not in result.coords}
+        )
     kept = {key: data.attrs[key] for key in data.attrs if same_units and key not in _OF_STORAGE}
     return result.rename(data.name).assign_attrs(kept)
 

@@ -1,4 +1,4 @@
-"""Tropical modes of sea surface temperature, from a NetCDF file a year to maps and time series."""
+"""Tropical modes of sea surface temperature, from a NetCDF file a decade to maps and time series."""
 
 import tempfile
 from pathlib import Path
@@ -12,27 +12,33 @@ from streampca import plot
 READING = {"sel": {"lat": slice(-30, 30)}, "memory": "40MB"}
 
 
-def write_years(folder, years=range(1961, 2021), step=1.0):
-    """A seasonal cycle, a warming trend, two oscillations and noise. Land is missing."""
+def write_decades(folder, years=range(1860, 2020, 10), step=1.5):
+    """A seasonal cycle, a warming trend, two oscillations, weather and noise. Land is missing."""
     rng = np.random.default_rng(0)
-    lat = xr.DataArray(np.arange(90 - step / 2, -90, -step), dims="lat")
-    lon = xr.DataArray(np.arange(0, 360, step), dims="lon")
-    pacific = np.exp(-((lat / 12) ** 2) - ((lon - 230) / 50) ** 2)
-    dipole = np.exp(-((lat / 15) ** 2) - ((lon - 75) / 20) ** 2) * (75 - lon) / 20
-    ocean = np.hypot(lat - 5, lon - 25) > 22
+    grid = {
+        "lat": ("lat", np.arange(90 - step / 2, -90, -step), {"units": "degrees_north"}),
+        "lon": ("lon", np.arange(0, 360, step), {"units": "degrees_east"}),
+    }
+    lat, lon = np.meshgrid(grid["lat"][1], grid["lon"][1], indexing="ij")
+    patterns = [
+        28 * np.cos(np.deg2rad(lat)),
+        3 * np.sin(np.deg2rad(lat)),
+        np.full(lat.shape, 0.01),
+        np.exp(-((lat / 12) ** 2) - ((lon - 230) / 50) ** 2),
+        np.exp(-((lat / 15) ** 2) - ((lon - 75) / 20) ** 2) * (75 - lon) / 10,
+        *(0.2 / wave * np.sin(np.deg2rad(wave * (lon + 2 * lat))) for wave in range(2, 14)),
+    ]
+    patterns = np.where(np.hypot(lat - 5, lon - 25) > 22, patterns, np.nan).astype(np.float32)
     for year in years:
-        months = xr.date_range(f"{year}-01-01", periods=12, freq="MS")
-        age = xr.DataArray(year - years[0] + np.arange(12) / 12, {"time": months})
-        cycle = 3 * np.sin(2 * np.pi * age) * np.sin(np.deg2rad(lat))
-        sst = cycle + 28 * np.cos(np.deg2rad(lat)) + 0.02 * age
-        sst = (
-            sst + (np.sin(age * 1.7) + np.sin(age * 1.1)) * pacific + 2 * np.sin(age * 2.9) * dipole
-        )
-        sst = (sst + 0.3 * rng.standard_normal(sst.shape, np.float32)).where(ocean)
-        sst = sst.astype(np.float32).rename("sst").assign_attrs(units="degC")
-        sst.coords["lat"] = lat.assign_attrs(units="degrees_north")
-        sst.coords["lon"] = lon.assign_attrs(units="degrees_east")
-        sst.to_netcdf(Path(folder, f"sst_{year}.nc"))
+        age = year - years[0] + np.arange(120) / 12
+        known = [np.ones(120), np.sin(2 * np.pi * age), age]
+        modes = [np.sin(1.7 * age) + np.sin(1.1 * age), np.sin(0.4 * age)]
+        series = np.float32([*known, *modes, *rng.standard_normal((12, 120))])
+        sst = np.tensordot(series.T, patterns, 1)
+        sst += 0.1 * rng.standard_normal(sst.shape, np.float32)
+        coords = {"time": xr.date_range(f"{year}-01-01", periods=120, freq="MS"), **grid}
+        field = xr.DataArray(sst, coords, ("time", "lat", "lon"), "sst", {"units": "degC"})
+        field.to_netcdf(Path(folder, f"sst_{year}.nc"))
 
 
 def analyse(folder):
@@ -46,10 +52,10 @@ def analyse(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        write_years(folder)
+        write_decades(folder)
         size = sum(file.stat().st_size for file in Path(folder).iterdir())
         pca, series = analyse(folder)
-        plot.scree(pca, n_effective=60).savefig("climate_scree.png")
+        plot.scree(pca, n_effective=160).savefig("climate_scree.png")
         plot.modes(pca, series, [0, 1]).savefig("climate_modes.png")
     print(f"{size / 1e6:.0f} MB of files under a ceiling of {READING['memory']}")
     print("Share of variance:", pca.explained_variance_ratio_.round(3))

@@ -71,7 +71,7 @@ def test_single_cell_agrees_with_scanpy(single_cell):
 def test_climate_agrees_with_eofs(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     example = run("climate", capsys, "degC at longitude 2")
-    example["write_years"](tmp_path, range(2000, 2010), 10)
+    example["write_decades"](tmp_path, [2000, 2010], 10)
     sst = xr.concat(map(xr.load_dataarray, sorted(tmp_path.glob("sst_*"))), "time")
     pca, series = example["analyse"](tmp_path)
     sst, series = sst.sel(lat=slice(30, -30)), xr.load_dataarray(series)

@@ -92,11 +92,10 @@ def _like_pandas(frame: Data, values: np.ndarray, source: Source) -> Data:
     """Columns that are no features, such as ids, are kept as they are."""
     pandas, rows = sys.modules["pandas"], source.rows_in_order()
     by_rows = source.features.dims == ("column",)
-    levels = [c.values for c in (source.features if by_rows else source.sample_labels[0]).coords]
-    if len(levels[0]) == frame.shape[1]:
-        numeric = np.ones(frame.shape[1], bool)
-    else:
-        numeric = frame.columns.isin(levels[0] if len(levels) == 1 else zip(*levels, strict=True))
+    columns = source.features if by_rows else source.sample_labels[0]
+    levels, numeric = [c.values for c in columns.index("column")], np.ones(frame.shape[1], bool)
+    if columns.size < frame.shape[1]:
+        numeric = frame.columns.isin(list(zip(*levels, strict=True)) if levels[1:] else levels[0])
     if not by_rows:
         return pandas.DataFrame(values, frame.index, frame.columns[numeric][rows], copy=False)
     index = frame.index if source.chosen is None else frame.index[rows]
@@ -111,8 +110,7 @@ def _like_arrow(native: Data, values: np.ndarray, features: Labels, rows: np.nda
     import narwhals as nw
 
     frame, names = nw.from_native(native, eager_only=True), features.names
-    if names is None:
-        return values
+    assert names is not None
     columns = zip(names, np.asfortranarray(values).T, strict=True)
     new = (nw.new_series(*column, backend=frame.implementation) for column in columns)
     return frame[rows].with_columns(*new).to_native()
@@ -137,6 +135,8 @@ def in_memory(
         return _like_data_array(data, values, layout, whole, same_units)
     if is_a(data[0] if isinstance(data, list | tuple) else data, "xarray", "DataArray", "Dataset"):
         return labelled.data_array(values, layout)
+    if not opened.features.coords:  # such as those in a column of vectors
+        return values
     if is_a(data, "pandas", "DataFrame"):
         return _like_pandas(data, values, opened)
     if is_a(data, "polars", "DataFrame") or is_a(data, "pyarrow", "Table"):

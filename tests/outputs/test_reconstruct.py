@@ -149,6 +149,9 @@ def test_a_frame_keeps_its_index_its_order_of_columns_and_its_text(tmp_path):
         found = pca.reconstruct(table)
         assert type(found) is type(table)
         pd.testing.assert_frame_equal(found.to_pandas(), expected.reset_index(drop=True))
+    nested = frame.set_axis(pd.MultiIndex.from_product([["p", "q"], NAMES[:6]]), axis=1)
+    nested.insert(2, ("id", ""), "north")
+    pd.testing.assert_frame_equal(streampca.fit(nested, None).reconstruct(nested), nested)
     turned = streampca.fit(frame.T, 3, sample_axes=1).reconstruct(frame.T, sample_axes=1)
     pd.testing.assert_frame_equal(turned, pd.DataFrame(low_rank(X), frame.index, NAMES).T)
 

@@ -1,4 +1,4 @@
-"""Tropical modes of sea surface temperature, from a NetCDF file a decade to maps and time series."""
+"""Tropical modes of sea surface temperature, from NetCDF files to maps and time series."""
 
 import tempfile
 from pathlib import Path

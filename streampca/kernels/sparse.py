@@ -68,11 +68,26 @@ def scale_rows(block: Csr, factors: Array) -> Csr:
     return with_data(block, block.data * np.repeat(factors, np.diff(block.indptr)))
 
 
-def row_sums(block: Csr, values: Array) -> Array:
+def row_sums(block: Csr, values: Array, space: Workspace | None = None) -> Array:
+    if space and space.compiled:
+        from . import sparse_loops
+
+        return sparse_loops.row_sums(_entries(block)[0], read_only(values))
     sums = np.zeros(block.shape[0])
     filled = np.flatnonzero(np.diff(block.indptr))
     sums[filled] = np.add.reduceat(values, block.indptr[filled], dtype=np.float64)
     return sums
+
+
+def take_columns(block: Csr, columns: Array, space: Workspace | None) -> Csr:
+    if not (space and space.compiled) or (columns[1:] <= columns[:-1]).any():
+        return canonical(block[:, columns])
+    from . import sparse_loops
+
+    places = np.full(block.shape[1], -1, block.indices.dtype)
+    places[columns] = np.arange(len(columns))
+    kept = space.buffer("kept entries", (block.nnz,), f"u{block.indptr.itemsize}")
+    return csr(*sparse_loops.take_columns(*_entries(block), places, kept), len(columns))
 
 
 def replace_columns(block: Csr, columns: Array, values: Array) -> Csr:
@@ -102,6 +117,24 @@ def _column_sums(block: Csr, weights: Array, space: Workspace) -> tuple[Array, A
     weighted = each * block.data
     add_up = partial(np.bincount, block.indices, minlength=width)
     return add_up(each), add_up(weighted), add_up(weighted * block.data)
+
+
+def add_power_sums(
+    out: Array, block: Csr, groups: Array, factors: Array, limits: Array | None, space: Workspace
+) -> None:
+    """Add each value, times its row's factor and at most its limit, and its square, to
+    out[group, column]."""
+    if space.compiled:
+        from . import sparse_loops
+
+        sparse_loops.add_power_sums(out, *_entries(block), groups, factors, limits)
+        return
+    places = np.repeat(groups * block.shape[1], np.diff(block.indptr)) + block.indices
+    values = scale_rows(block, factors).data
+    if limits is not None:
+        np.minimum(values, limits.take(places), out=values)
+    for sums, powers in zip(out.reshape(-1, 2).T, (values, values**2), strict=True):
+        np.add.at(sums, places, powers)
 
 
 class Centred(NamedTuple):

@@ -130,3 +130,52 @@ def column_sums(
             sums[column, 1] += weight * value
             sums[column, 2] += weight * value * value
     return sums[:, 0].copy(), sums[:, 1].copy(), sums[:, 2].copy()
+
+
+@kernel
+def add_power_sums(
+    out: Array,
+    indptr: Array,
+    indices: Array,
+    data: Array,
+    groups: Array,
+    factors: Array,
+    limits: Array | None,
+) -> None:
+    for row in range(len(groups)):
+        group, factor = groups[row], factors[row]
+        sums = out[group].ravel()
+        for at in range(indptr[row], indptr[row + 1]):
+            column, value = np.uint64(indices[at]), factor * data[at]
+            if limits is not None:
+                value = min(value, limits[group, column])
+            sums[column + column] += value
+            sums[column + column + np.uint64(1)] += value * value
+
+
+@partial(compiling.kernel, fastmath={"reassoc"})
+def row_sums(indptr: Array, data: Array) -> Array:
+    sums = np.empty(len(indptr) - 1)
+    for row in range(len(sums)):
+        total, values = 0.0, data[indptr[row] : indptr[row + 1]]
+        for at in range(len(values)):
+            total += values[at]
+        sums[row] = total
+    return sums
+
+
+@kernel
+def take_columns(
+    indptr: Array, indices: Array, data: Array, places: Array, kept: Array
+) -> tuple[Array, Array, Array]:
+    """The entries whose column has a place that is not negative. `kept` is room for them all."""
+    bounds, count = np.zeros(len(indptr), places.dtype), np.uint64(0)
+    for row in range(len(indptr) - 1):
+        for at in range(indptr[row], indptr[row + 1]):
+            kept[count] = at  # and overwritten unless it is wanted, which spares a branch
+            count += np.uint64(places[indices[at]] >= 0)
+        bounds[row + 1] = count
+    values, columns = np.empty(count, data.dtype), np.empty(count, places.dtype)
+    for at in range(count):
+        values[at], columns[at] = data[kept[at]], places[indices[kept[at]]]
+    return values, columns, bounds

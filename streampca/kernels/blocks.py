@@ -154,8 +154,8 @@ def map_values(data: Matrix, function: Callable[[Array], Array]) -> Matrix:
     return function(data) if is_dense(data) else sparse.with_data(data, function(data.data))
 
 
-def take_columns(data: Matrix, columns: Array) -> Matrix:
-    return data.take(columns, axis=1) if is_dense(data) else sparse.canonical(data[:, columns])
+def take_columns(data: Matrix, columns: Array, space: Workspace | None = None) -> Matrix:
+    return data.take(columns, 1) if is_dense(data) else sparse.take_columns(data, columns, space)
 
 
 def with_columns(data: Matrix, columns: Array, values: Array) -> Matrix:
@@ -178,12 +178,13 @@ def in_float64(data: Matrix, name: str, space: Workspace) -> Matrix:
     return out
 
 
-def row_totals(data: Matrix, squared: bool) -> Array:
+def row_totals(data: Matrix, squared: bool, space: Workspace) -> Array:
     """Each row's sum, or sum of squares, over its finite values. Dense data must be float64."""
 
     def totals(values: Array) -> Array:
         if not is_dense(data):
-            return sparse.row_sums(data, np.square(values, dtype=float) if squared else values)
+            terms = np.square(values, dtype=float) if squared else values
+            return sparse.row_sums(data, terms, space)
         return np.einsum("ij,ij->i", values, values) if squared else np.einsum("ij->i", values)
 
     values = stored_values(data)

@@ -35,9 +35,9 @@ def _check_counts(block: Block) -> None:
         )
 
 
-def _row_factors(block: Block, step: Step) -> np.ndarray:
+def _row_factors(block: Block, step: Step, space: Workspace) -> np.ndarray:
     """Rows of zeros stay as they are."""
-    totals = blocks.row_totals(block.data, squared=step == "l2")
+    totals = blocks.row_totals(block.data, step == "l2", space)
     if isinstance(step, Mapping):
         wanted, found = step["normalize_total"], totals
     else:
@@ -56,12 +56,12 @@ def _call(block: Block, step: Step) -> Block:
     return replace(block, data=result)
 
 
-def _take(block: Block, columns: np.ndarray | None) -> Block:
+def _take(block: Block, columns: np.ndarray | None, space: Workspace) -> Block:
     """A column of -1 is absent from the data, and becomes zeros."""
     if columns is None:
         return block
     numbers = columns if block.columns is None else block.columns[columns]
-    data = blocks.take_columns(block.data, columns)
+    data = blocks.take_columns(block.data, columns, space)
     if len(absent := np.flatnonzero(columns < 0)):
         data = blocks.with_columns(data, absent, np.zeros(len(absent)))
     return replace(block, data=data, columns=numbers)
@@ -75,7 +75,7 @@ def _poisson(block: Block, space: Workspace) -> Block:
             'scale="poisson" needs counts, which are not negative'
         )
     data = blocks.in_float64(block.data, "counts", space)
-    totals = blocks.row_totals(data, squared=False)
+    totals = blocks.row_totals(data, False, space)
     return replace(block, data=blocks.scale_rows(data, np.where(totals > 0, totals, 1) ** -0.5))
 
 
@@ -123,20 +123,20 @@ class Steps:
             block = block.with_data(blocks.widened(block.data, space))
         if self.logged and "log1p" in self.preprocess:
             _check_counts(block)
-        block = _take(block, self.order)
+        block = _take(block, self.order, space)
         # Columns are chosen as soon as no step needs the others, so that less is computed.
         last = max((at for at, step in enumerate(self.preprocess) if step != "log1p"), default=-1)
         if last < 0:
-            block = _take(block, self.columns)
+            block = _take(block, self.columns, space)
         for at, step in enumerate(self.preprocess):
             columns = self.columns if at == last else None
             if step == "log1p":
                 block = _log1p(block)
             elif callable(step):
-                block = _take(_call(block, step), columns)
+                block = _take(_call(block, step), columns, space)
             else:
                 block = block.with_data(blocks.in_float64(block.data, "normalised", space))
-                factors, block = _row_factors(block, step), _take(block, columns)
+                factors, block = _row_factors(block, step, space), _take(block, columns, space)
                 block = replace(block, data=blocks.scale_rows(block.data, factors))
         return _poisson(block, space) if self.poisson else block
 

@@ -11,7 +11,7 @@ A path such as "data.zarr" goes wherever X does. Begin with `help(streampca.fit)
 from importlib import import_module
 from types import ModuleType
 
-from .api import Stats, fit, plan, stats
+from .api import Stats, fit, plan, stats, variable_features
 from .api import open as open
 from .errors import (
     ConvergenceError,
@@ -59,6 +59,7 @@ __all__ = [
     "plan",
     "regress",
     "stats",
+    "variable_features",
 ]
 
 

@@ -1,25 +1,30 @@
 """The top-level functions."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Unpack
+from typing import Literal, Unpack
 
 import numpy as np
 
 from .errors import DataError, OptionError
 from .estimator import StreamingPCA
+from .model.variability import choose_variable
 from .options import (
+    MEDIAN_TOTAL,
     AllKeywords,
     Components,
     Data,
     ModelOptions,
+    PassKeywords,
     ReadKeywords,
     StatsKeywords,
+    Step,
     documented,
     pick,
     split_call,
 )
 from .passes.machine import Machine
+from .passes.medians import refuse_median, with_medians
 from .passes.progress import Progress
 from .passes.runner import Runner
 from .solvers.job import Problem
@@ -29,7 +34,7 @@ from .sources.batches import Batches
 from .sources.building import Request, names_in
 from .sources.designs import side_names
 from .sources.features import Features
-from .sources.opening import open_data
+from .sources.opening import open_data, open_source
 from .sources.side_columns import row_scan, with_weights
 from .sources.source import Source
 from .summaries.statistics import Statistics
@@ -206,6 +211,8 @@ def stats(data: Data, **options: Unpack[StatsKeywords]) -> Stats:
     opened = open_data(data, Request(reading, column_allowed=True, sides=side_names(run)))
     first = opened.head if isinstance(opened, Batches) else opened
     check_width(first.shape[1], Machine.of(run, portable=False))
+    if isinstance(opened, Batches):
+        refuse_median(model.preprocess)
     features, total = Features.of(first, None, None), Statistics()
     pieces: Iterable[tuple[Source, Data]] = (
         with_weights(opened, reading, run.sample_weight)
@@ -218,7 +225,8 @@ def stats(data: Data, **options: Unpack[StatsKeywords]) -> Stats:
             scan = row_scan(source, steps, reading, "error", sample_weight=weights)
             machine = Machine.of(run, source.portable)
             budget = Problem(scan, features, model, machine).survey_budget(48)
-            runner = Runner(machine, progress, single_pass=True)
+            runner = Runner(machine, progress, single_pass=MEDIAN_TOTAL not in model.preprocess)
+            steps.preprocess = with_medians(scan, runner)
             total.merge(runner.fold("stats", scan, Statistics, budget))
     if not len(total.low):
         raise DataError(f"{first.name} has no rows{' of positive weight' * bool(total.rows)}")
@@ -235,3 +243,51 @@ def stats(data: Data, **options: Unpack[StatsKeywords]) -> Stats:
         feature_shape=first.feature_shape,
         feature_names=features.names,
     )
+
+
+@documented(PassKeywords)
+def variable_features(
+    data: Data,
+    n: int,
+    flavor: Literal["seurat", "seurat_v3"] = "seurat",
+    groups: Data = None,
+    preprocess: Step | Sequence[Step] | None = None,
+    **options: Unpack[PassKeywords],
+) -> np.ndarray:
+    """The genes that vary most for their abundance: scanpy's `highly_variable`, out of core.
+
+    Parameters
+    ----------
+    data : anything that `streampca.fit` takes, except an iterator
+        Cells × d genes, dense or sparse, with no negative or missing value.
+    n : int
+        How many to choose, as scanpy's `n_top_genes`.
+    flavor : {"seurat", "seurat_v3"}, default "seurat"
+        "seurat" takes data that is normalised and logged, or that `preprocess` makes so, in one
+        pass. "seurat_v3" takes raw counts, in two passes, and needs scikit-misc.
+    groups : 1-D data or the name of a column, optional
+        Each cell's batch, as scanpy's `batch_key`. Genes are ranked within each batch.
+    preprocess : step or list of steps, optional
+        As for `fit`, such as [{"normalize_total": "median"}, "log1p"].
+    {options}
+
+    Returns
+    -------
+    ndarray of bool (d,)
+        For `fit`'s `features`. As in scanpy, "seurat" without `groups` also takes the genes that
+        tie with the last, and never one that is constant.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> rng = np.random.default_rng(0)
+    >>> counts = rng.poisson(rng.lognormal(size=300), (1000, 300))
+    >>> recipe = [{"normalize_total": "median"}, "log1p"]
+    >>> genes = streampca.variable_features(counts, 50, preprocess=recipe)
+    >>> int(streampca.fit(counts, 5, preprocess=recipe, features=genes).feature_mask_.sum())
+    50
+    """
+    reading, run = split_call(options, PassKeywords)
+    steps = ModelOptions(preprocess=preprocess).preprocess
+    source = open_source(data, Request(reading))
+    return choose_variable(source, n, flavor, groups, steps, reading, run)

@@ -136,7 +136,7 @@ def path_of(workload, folder):
             )
         draft = path.with_name(f"draft{path.suffix}")
         shutil.rmtree(draft, ignore_errors=True)
-        _write(workload, draft)
+        (workload.job.write if workload.job else _write)(workload, draft)
         draft.rename(path)
     return path
 
@@ -297,5 +297,5 @@ def reference(workload, path):
         f"{path}.{workload.variant}{'regress' * (workload.task == 'regress')}.reference.npy"
     )
     if not saved.exists():
-        np.save(saved, _exact(workload, path))
+        np.save(saved, (workload.job.exact if workload.job else _exact)(workload, path))
     return np.load(saved)

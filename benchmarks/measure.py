@@ -31,7 +31,9 @@ def measure(workload, path, contender, repeats, hopeless):
     """The first call includes lazy imports and is reported apart. A peer whose first call takes
     over `hopeless` seconds is not repeated."""
     notes = {}
-    calls = CONTENDERS[contender](workload, path, notes)
+    calls = (workload.job.contenders if workload.job else CONTENDERS)[contender](
+        workload, path, notes
+    )
 
     def timed(call):
         if workload.variant == "cold":

@@ -4,6 +4,8 @@ import itertools
 import random
 from dataclasses import dataclass, field, replace
 
+from .jobs import JOBS, Job
+
 STREAMING_PEERS = ("sklearnex", "scanpy", "scikit-learn", "dask-ml")
 
 
@@ -25,6 +27,7 @@ class Workload:
     options: dict = field(default_factory=dict)
     peers: tuple = STREAMING_PEERS[:2]
     target: float = 2
+    job: Job | None = None  # which brings its own data, reference and contenders
 
     @property
     def data_name(self):
@@ -40,6 +43,7 @@ class Workload:
             self.storage,
             chunks,
             gaps,
+            self.job and self.task,
         )
         return "-".join(str(part) for part in parts if part).replace(" ", "-")
 
@@ -51,6 +55,12 @@ STREAM = Workload(
     100_000, 512, "memory", task="stream", batch=1000, peers=("sklearnex", "scikit-learn")
 )
 WIDE = Workload(10_000, 40_000, chunks=(250, 40_000), decay=0.5, peers=("svd_compressed",))
+
+
+def _job(task, *shape, **more):
+    job = JOBS[task]
+    return Workload(*shape, task=task, job=job, peers=tuple(job.contenders)[1:], **more)
+
 
 NAMED = {
     "tall": TALL,
@@ -67,6 +77,8 @@ NAMED = {
     "cells-pipeline": replace(GENES, variant="pipeline", peers=("scanpy",), target=3),
     "cluster": replace(TALL, task="cluster", peers=("scanpy", "dask-ml")),
     "tall-all": replace(TALL, k=None, peers=("sklearnex",)),
+    "cells-recipe": _job("recipe", 100_000, 20_000, "h5ad none", k=50, density=0.06, target=3),
+    "anomalies": _job("anomalies", 7300, 90 * 180, "files netcdf", k=10, target=5),
 }
 
 BASE = Workload(500_000, 256, chunks=(20_000, 256), peers=("sklearnex",))

@@ -17,6 +17,7 @@ from ..kernels.dense import weights_or_ones
 from ..kernels.workspace import Array, Workspace
 from ..options import MEDIAN_TOTAL, Step
 from ..sources.scans import RowScan
+from ..summaries.moments import unset
 from .budgets import Demand, choose_budget
 from .machine import Machine
 from .runner import Runner
@@ -42,9 +43,10 @@ class Totals:
     room: int
     span: tuple[int, int] = (0, 2**63 - 1)
     dropped: int = 0
-    keys: list[Array] = field(default_factory=list)
-    weights: list[Array] = field(default_factory=list)
-    added: int = 0  # since the bins were last made distinct
+    keys: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    weights: Array = field(default_factory=unset)
+    waiting: list[tuple[Array, Array]] = field(default_factory=list)  # more keys and weights
+    waiting_size: int = 0
 
     @classmethod
     def under(cls, machine: Machine, rows: int | None) -> Self:
@@ -56,35 +58,34 @@ class Totals:
     def add(self, totals: Array, weights: Array | None = None) -> None:
         weights = weights_or_ones(weights, len(totals))
         counted = (totals > 0) & (weights > 0)
-        self.keys.append(totals[counted].view(np.int64).clip(*self.span))
-        self.weights.append(weights[counted])
-        self.added += len(totals) + 16  # an array's own size
-        if self.added > self.room:
+        self.waiting.append((totals[counted].view(np.int64).clip(*self.span), weights[counted]))
+        self.waiting_size += len(totals) + 16  # for the arrays themselves
+        if self.waiting_size > self.room:
             self.finish()
 
     def update(self, block: Block, space: Workspace) -> None:
         self.add(row_totals(block, space), block.weights)
 
     def finish(self, space: Workspace | None = None) -> None:
-        if not self.keys:
-            return
-        keys = np.concatenate(self.keys)
+        pieces = zip((self.keys, self.weights), *self.waiting, strict=True)
+        keys, weights = map(np.concatenate, pieces)
         order = np.argsort(keys, kind="stable")
         keys = keys[order]
         while len(starts := np.flatnonzero(np.diff(keys >> self.dropped, prepend=-1))) > self.room:
             self.dropped += 1
-        self.weights = [np.add.reduceat(np.concatenate(self.weights)[order], starts)]
-        self.keys, self.added = [keys[starts] >> self.dropped << self.dropped], 0
+        self.keys = keys[starts] >> self.dropped << self.dropped
+        self.weights = np.add.reduceat(weights[order], starts)
+        self.waiting, self.waiting_size = [], 0
 
     def merge(self, other: Self) -> None:
-        self.keys, self.weights = self.keys + other.keys, self.weights + other.weights
+        self.waiting.append((other.keys, other.weights))
         self.dropped = max(self.dropped, other.dropped)
         self.finish()
 
     def middle(self) -> Array:
         """The keys of the two bins in the middle, which are usually the same."""
-        reached = self.weights[0].cumsum()
-        return self.keys[0][reached.searchsorted(reached[-1] * np.array([0.5 - TIE, 0.5 + TIE]))]
+        reached = self.weights.cumsum()
+        return self.keys[reached.searchsorted(reached[-1] * np.array([0.5 - TIE, 0.5 + TIE]))]
 
 
 def median_budget(scan: RowScan, machine: Machine) -> Budget:
@@ -103,8 +104,9 @@ def median_total(scan: RowScan, runner: Runner, totals: Totals | None = None) ->
             low, high = totals.middle().tolist()
             span = low - 1, min(high + (1 << totals.dropped), span[1])
         make, budget = partial(Totals, empty.room, span), median_budget(scan, runner.machine)
-        totals = runner.fold("totals", scan, make, budget)
-    if not any(map(len, totals.keys)):
+        name = f"totals after {len(scan.steps.preprocess)} steps, in {span}"
+        totals = runner.fold(name, scan, make, budget)
+    if not len(totals.keys):
         raise DataError(
             f"no sample of {scan.source.name} has a positive total, so normalize_total has no "
             'median to scale to. It needs counts, as with dataset="layers/counts"'
@@ -120,15 +122,11 @@ def _before_step(scan: RowScan, earlier: tuple[Step, ...]) -> RowScan:
 
 
 def with_medians(scan: RowScan, runner: Runner) -> tuple[Step, ...]:
-    """The scan's `preprocess` with a number for each "median", which a checkpoint keeps."""
+    """The scan's `preprocess` with a number for each "median"."""
     steps = list(scan.steps.preprocess)
     for at, step in enumerate(steps):
         if step == MEDIAN_TOTAL:
-            if not (total := runner.recall(f"median {at}")):
-                checkpoint, runner.checkpoint = runner.checkpoint, None
-                total = median_total(_before_step(scan, tuple(steps[:at])), runner)
-                runner.checkpoint = checkpoint
-                runner.remember(f"median {at}", total)
+            total = median_total(_before_step(scan, tuple(steps[:at])), runner)
             steps[at] = {"normalize_total": total}
     return tuple(steps)
 

@@ -8,6 +8,7 @@ import math
 
 from ..kernels.effects import Effects
 from ..kernels.eigen import Subspace
+from ..passes.medians import Totals
 from ..passes.runner import Partial
 from ..storage.hdf5.records import Record, Schema
 from ..summaries.accumulator import Accumulator
@@ -63,5 +64,6 @@ SCHEMA: Schema = {
     "Subspace": Record(Subspace, _fields("basis projected outside size noise")),
     "State": Record(krylov.State, _fields("subspace block step single fresh")),
     "Columns": Record(Columns, _fields("gram pieces loadings"), {"gram": None}),
+    "Totals": Record(Totals, _fields("room dropped keys weights")),
     "Presence": Record(Presence, _fields("pieces")),
 }

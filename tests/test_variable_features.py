@@ -166,6 +166,7 @@ def with_value(counts, value):
         (None, {"flavor": "cell_ranger"}, "seurat_v3"),
         (None, {"groups": "donor"}, "donor"),
         (None, {"groups": ["lone"] + ["rest"] * 899}, "'lone' .* 1 sample.*`samples`"),
+        (None, {"groups": np.r_[np.ones(899), np.nan]}, "no value for .* row 899"),
         (None, {"memory": "1MB"}, "Raise `memory`"),
     ],
 )

@@ -124,7 +124,12 @@ def _grouped(source: Source, groups: Data, reading: ReadOptions) -> tuple[list[s
     places, codes, sizes = [source.name], None, np.array([source.shape[0]])
     if groups is not None:
         rows = source.rows_in_order()
-        levels, used = group_codes(values_beside(groups, source, reading, "groups")[rows])
+        used, levels = group_codes(values_beside(groups, source, reading, "groups")[rows])
+        if (used < 0).any():
+            raise DataError(
+                f"groups has no value for {source.name}, row {rows[used.argmin()]}; "
+                "leave it out with `samples`"
+            )
         places = [f"the group {level!r} of {source.name}" for level in levels.tolist()] or places
         codes, sizes = np.zeros(source.stored_rows, np.int32), np.bincount(used, minlength=1)
         codes[rows] = used

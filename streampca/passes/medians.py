@@ -4,7 +4,7 @@ Totals of counts repeat, so one pass lists them all. Where too many are distinct
 to fewer bits, and another pass lists only those near the median.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
@@ -17,6 +17,7 @@ from ..kernels.dense import weights_or_ones
 from ..kernels.workspace import Array, Workspace
 from ..options import MEDIAN_TOTAL, Step
 from ..sources.scans import RowScan
+from ..sources.steps import Steps
 from ..summaries.moments import unset
 from .budgets import Demand, choose_budget
 from .machine import Machine
@@ -117,8 +118,8 @@ def median_total(scan: RowScan, runner: Runner, totals: Totals | None = None) ->
 def _before_step(scan: RowScan, earlier: tuple[Step, ...]) -> RowScan:
     """The scan of whole rows that have been through only the `earlier` steps."""
     weights = {name: side for name, side in scan.sides.items() if name == "sample_weight"}
-    steps = replace(scan.steps, preprocess=earlier, columns=None, fill=None, bounds=None)
-    return replace(scan, steps=steps, sides=weights)
+    steps = Steps(earlier, order=scan.steps.order, logged=scan.steps.logged)
+    return RowScan(scan.source, steps, weights, scan.drops_samples)
 
 
 def with_medians(scan: RowScan, runner: Runner) -> tuple[Step, ...]:

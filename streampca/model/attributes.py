@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import NotFittedError, OptionError
 from ..kernels.dense import read_only
-from ..options import OPTIONS, Data, ModelOptions
+from ..options import OPTIONS, Data, ModelOptions, Step
 from . import streams
 from .fitting import Fitted
 from .results import Info, Model
@@ -103,6 +103,11 @@ class Attributes:
         if info.residuals is None:
             return info
         return replace(info, residuals=read_only(info.residuals))
+
+    @property
+    def preprocess_(self) -> tuple[Step, ...]:
+        """The steps of `preprocess`, with the number that the fit found for "median"."""
+        return _copied(self._seen.features.preprocess or self._options.preprocess)
 
     @property
     def n_components_(self) -> int:

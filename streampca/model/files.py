@@ -115,6 +115,7 @@ def _write_features(group: Group, features: Features) -> None:
     _put(group, {"selected": features.widen(np.ones(features.width, bool), False)})
     _put(group, {"factor": features.factor, "quantity": json.dumps(dict(labels.quantity))})
     _put(group, {"aside": json.dumps(labels.aside)})
+    _put(group, {"preprocess": json.dumps(features.preprocess) if features.preprocess else None})
     stored = group.create_group("coordinates")
     for at, each in enumerate(labels.coords):
         _put(stored, {str(at): each.values})
@@ -139,6 +140,8 @@ def _read_features(group: Group) -> Features:
     selected = _array(group, "selected", features.total, dtype=bool)
     features.chosen = None if selected.all() else np.flatnonzero(selected)
     features.factor = _optional(group, "factor", features.width)
+    found = json.loads(group.attrs.get("preprocess", "[]"))
+    features.preprocess = ModelOptions(preprocess=found).preprocess
     return features
 
 

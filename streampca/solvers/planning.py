@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from html import escape
 
 from ..errors import MemoryLimitError, OptionError
+from ..options import MEDIAN_TOTAL
 from ..passes.budgets import OVERHEAD, too_little_memory
 from ..passes.machine import Machine
+from ..passes.medians import median_budget
 from ..sizes import format_size
 from . import covariance, gram, incremental, krylov
 from .job import VECTOR_BYTES, Estimate, Problem, Solver, StreamSolver
@@ -153,11 +155,13 @@ def plan_of(problem: Problem) -> Plan:
     memory, fills = estimate.memory, options.missing == "mean" and not problem.streamed
     if options.clip or fills or (options.scale and estimate.solver != "covariance"):
         memory = max(memory, problem.survey_budget(48 if fills else 8).memory)
+    if medians := options.preprocess.count(MEDIAN_TOTAL):
+        memory = max(memory, median_budget(problem.scan, machine).memory)
     refines = estimate.solver == "covariance" and not problem.streamed
     refinement = covariance.refinement_bytes(problem) if refines else 0
     # Few fits need it, so it counts only where it leaves the bound close to the usual truth.
     if refinement <= min(1.25 * memory, machine.memory):
         memory, refinement = max(memory, refinement), 0
-    passes, data = estimate.passes + bool(options.clip) + fills, problem.source
+    passes, data = estimate.passes + bool(options.clip) + fills + medians, problem.source
     solver, ceiling = estimate.solver, machine.memory
     return Plan(data.name, data.shape, solver, reason, passes, memory, ceiling, workers, refinement)

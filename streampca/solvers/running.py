@@ -8,10 +8,11 @@ from typing import TypeVar
 import numpy as np
 
 from ..errors import GapError, OptionError
-from ..options import Data, ModelOptions, ReadOptions, RunOptions
+from ..options import MEDIAN_TOTAL, Data, ModelOptions, ReadOptions, RunOptions
 from ..passes.checkpoint import Checkpoint
 from ..passes.identity import described, digest
 from ..passes.machine import Machine, blas_threads, usable_cores
+from ..passes.medians import refuse_median, with_medians
 from ..passes.progress import Progress
 from ..passes.runner import Runner
 from ..sources.designs import DesignColumns
@@ -39,6 +40,8 @@ def define_problem(
     **sides: Data,
 ) -> Problem:
     """Resolve the options against the data, and refuse what is already known to be impossible."""
+    if streamed:
+        refuse_median(options.preprocess)
     machine = Machine.of(run, source.portable and not streamed)
     check_width(source.shape[1], machine)
     features = Features.of(source, options.features, options.feature_factor)
@@ -122,7 +125,8 @@ def run_job(
     machine, rows, checkpoint = problem.machine, problem.source.shape[0], _checkpoint(problem, run)
     begun_with = checkpoint.read("solver") if checkpoint else None
     estimate, _ = choose(problem, solver or begun_with)
-    passes = estimate.steps + bool(problem.options.clip)
+    steps = problem.scan.steps
+    passes = estimate.steps + bool(problem.options.clip) + steps.preprocess.count(MEDIAN_TOTAL)
     single_pass = passes == 1 and problem.options.missing != "mean"
     with (
         Progress(run.progress, None if rows is None else rows * passes) as progress,
@@ -130,6 +134,8 @@ def run_job(
     ):
         job = Job(problem, estimate, Runner(machine, progress, checkpoint, single_pass))
         job.runner.remember("solver", estimate.solver)
+        if MEDIAN_TOTAL in steps.preprocess:
+            steps.preprocess = problem.features.preprocess = with_medians(problem.scan, job.runner)
         try:
             result = _solve_with_gaps(job, solve)
         except GapError as error:

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import DataError, OptionError, listing
 from ..formats.foreign_labels import labelled
 from ..formats.labels import Coordinate, Labelled, Labels
-from ..options import Data, ModelOptions
+from ..options import Data, ModelOptions, Step
 from ..storage.nodes import as_text
 from .alignment import align, positions
 from .selections import as_array, flag, selection
@@ -108,6 +108,7 @@ class Features:
     labels: Labels
     chosen: Array | None = None
     factor: Array | None = None
+    preprocess: tuple[Step, ...] = ()  # in place of the option, once a fit has found its medians
 
     @classmethod
     def of(cls, source: Source, choice: Data, factor: Data) -> "Features":
@@ -199,7 +200,7 @@ class Features:
         self, source: Source, options: ModelOptions, needed: Array | None, absent: str = "error"
     ) -> Steps:
         """What turns other data into the preprocessed `needed` features, absent ones as zeros."""
-        preprocess, lenient = options.preprocess, absent != "error"
+        preprocess, lenient = self.preprocess or options.preprocess, absent != "error"
         columns = self.columns_in(source, needed, lenient)
         steps = Steps(preprocess, columns, options.scale == "poisson", logged=source.logged)
         if all(step == "log1p" for step in preprocess):
@@ -235,6 +236,11 @@ class Features:
             return f"features: they have {difference}"
         if difference := self.labels.other_quantity(other.labels):
             return difference
+        if self.preprocess != other.preprocess:
+            return (
+                f"the median total: {list(self.preprocess)} and {list(other.preprocess)}. "
+                "Give normalize_total the same number in both"
+            )
         pairs = (self.chosen, other.chosen), (self.factor, other.factor)
         for name, (mine, theirs) in zip(("features", "feature_factor"), pairs, strict=True):
             if not np.array_equal(np.asarray(mine, float), np.asarray(theirs, float), True):

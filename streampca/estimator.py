@@ -590,26 +590,30 @@ class StreamingPCA(Attributes):
         now = self._frozen()
         return labelled.components(now._model, now._seen.features, self._options, scaling)
 
-    def to_anndata(self, adata: Data, scores: Data = None) -> Data:
+    @documented(MapKeywords)
+    def to_anndata(self, adata: Data, scores: Data = None, **options: Unpack[MapKeywords]) -> Data:
         """Fill an AnnData's obsm["X_pca"], varm["PCs"] and uns["pca"].
 
         Parameters
         ----------
-        adata : AnnData or path
+        adata : AnnData, or a path, glob or list of them
             Its cells and genes are matched by name.
         scores : array or path, optional
             The (n, k) scores. By default they are computed from `adata`, in one pass.
+        {options}
 
         Returns
         -------
         AnnData or None
             For a path, a new AnnData with the file's `obs` and `var` and no `X`.
         """
-        is_path = isinstance(adata, str | os.PathLike)
+        is_path = isinstance(adata, str | os.PathLike | list | tuple | Source)
         now = self._frozen()
         model, features = now._model, now._seen.features
-        scores = now.transform(adata) if scores is None else scores
-        filled = labelled.anndata_without_values(adata) if is_path else adata
+        if is_path or scores is None:
+            rows, opened, run = now._mapping("scores", adata, options)
+            scores = map_rows(rows, opened, run, None) if scores is None else scores
+        filled = labelled.anndata_without_values(adata, opened) if is_path else adata
         labelled.fill_anndata(filled, scores, model, features, self._options)
         return filled if is_path else None
 

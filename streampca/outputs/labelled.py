@@ -17,7 +17,7 @@ from ..errors import DataError, needing
 from ..formats.foreign_labels import index_coordinates
 from ..formats.labels import Coordinate, Labels
 from ..model.results import Model
-from ..options import Data, ModelOptions, PathLike
+from ..options import Data, ModelOptions
 from ..sources.alignment import align, positions, rows_beside
 from ..sources.building import Request
 from ..sources.cursor import values_of
@@ -32,6 +32,7 @@ from .loadings import against_scores
 
 if TYPE_CHECKING:
     from anndata import AnnData
+    from pandas import DataFrame
     from xarray import DataArray, Variable
 
 
@@ -106,25 +107,47 @@ def components(
     return _array(values.reshape(labels.shape), labels, "components", attrs)
 
 
-def anndata_without_values(path: PathLike) -> AnnData:
-    """A new AnnData with a file's `obs` and `var`."""
-    with needing("anndata", "to_anndata needs anndata"):
-        import anndata
+def _stored_frames(path: Data) -> dict[str, DataFrame]:
+    """A local AnnData's own tables, which know more of their columns' types than labels do."""
+    import anndata
     import h5py
     import zarr
 
-    source = open_source(path, Request())
-    with h5py.File(path) if h5py.is_hdf5(path) else nullcontext(None) as file:
-        root = zarr.open_group(path, mode="r") if os.path.isdir(path) else file or {}
-        frames = {
+    if not isinstance(path, str | os.PathLike):
+        return {}
+    with h5py.File(path) if h5py.is_hdf5(path) else nullcontext({}) as root:
+        if any(os.path.exists(os.path.join(path, name)) for name in ("zarr.json", ".zgroup")):
+            root = zarr.open_group(path, mode="r")
+        return {
             dim: anndata.io.read_elem(root[dim])
             for dim in ("obs", "var")
             if dim in root and root[dim].attrs.get("encoding-type") == "dataframe"
         }
-    for dim, labels in (("obs", source.row_labels()), ("var", source.features)):
-        names = labels.names if labels.names is not None else np.arange(labels.size).astype(str)
-        frames.setdefault(dim, {f"{dim}_names": names})
-    return anndata.AnnData(**frames)
+
+
+def _frame(labels: Labels, stored: DataFrame | None) -> DataFrame:
+    """The names and columns along an axis: the `stored` table, if it is of this axis."""
+    import pandas
+
+    names = labels.names
+    names = np.arange(labels.size).astype(str) if names is None else names
+    if stored is not None and np.array_equal(stored.index, names):
+        return stored
+    columns = {each.name: each.load() for each in labels.columns if len(labels.dims) == 1}
+    return pandas.DataFrame(columns, pandas.Index(names, dtype=object))
+
+
+def anndata_without_values(path: Data, source: Source | Batches) -> AnnData:
+    """A new AnnData with the `obs` and `var` of the samples and features that were opened."""
+    with needing("anndata", "to_anndata needs anndata"):
+        import anndata
+        import pandas
+    if not isinstance(source, Source):
+        raise DataError("to_anndata needs an AnnData or files, and not batches")
+    stored = _stored_frames(path)
+    obs = pandas.concat(_frame(part, stored.get("obs")) for part in source.sample_labels)
+    obs = obs if source.chosen is None else obs.iloc[source.rows_in_order()].copy()
+    return anndata.AnnData(obs=obs, var=_frame(source.features, stored.get("var")))
 
 
 def _scores_of_cells(scores: Data, adata: AnnData, count: int) -> np.ndarray:

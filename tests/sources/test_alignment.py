@@ -189,6 +189,21 @@ def test_to_anndata_of_a_path_is_a_new_object_without_values(tmp_path, name):
     assert_allclose(made.obsm["X_pca"], model.transform(adata))
 
 
+def test_to_anndata_follows_the_reading_of_one_file_or_several(tmp_path):
+    adata = cells()
+    adata.obs["kept"] = kept = np.arange(300) % 3 > 0
+    for at, half in enumerate((adata[:100], adata[100:])):
+        half = half.copy()
+        half.raw = half
+        half[:, :4].copy().write_h5ad(tmp_path / f"{at}.h5ad")
+    model, options = streampca.fit(adata, 3), {"dataset": "raw/X", "samples": "kept"}
+    for files, rows in ((tmp_path / "*.h5ad", 300), (tmp_path / "0.h5ad", 100)):
+        made, expected = model.to_anndata(files, **options), adata[:rows][kept[:rows]].copy()
+        pd.testing.assert_frame_equal(made.obs, expected.obs)
+        assert list(made.var_names) == list(adata.var_names)
+        assert_allclose(made.obsm["X_pca"], model.transform(expected), atol=1e-5)
+
+
 def test_colours_go_to_their_own_points():
     frame = pd.DataFrame(data(12, 3), list("abcdefghijkl"))
     scores = streampca.fit(frame, 2).transform(frame, labeled=True)

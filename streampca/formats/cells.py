@@ -1,6 +1,8 @@
 """Single-cell formats: AnnData (old and new), 10x Genomics and loom."""
 
+import math
 from dataclasses import replace
+from numbers import Real
 
 import numpy as np
 
@@ -32,6 +34,11 @@ def may_be_logged(dataset: str) -> bool:
     """Whether scanpy's note of a log1p, which does not say of what, is likely to be about this."""
     slot, _, key = dataset.replace("raw.X", "raw").partition("/")
     return slot in ("X", "raw") or (slot == "layers" and "log" in key.lower())
+
+
+def log_unit(base: object) -> float:
+    """What turns logarithms of the base that scanpy noted into natural ones."""
+    return math.log(base) if isinstance(base, Real) and base else 1.0
 
 
 def _names(frame: Node | None, dim: str, size: int) -> list[Coordinate]:
@@ -131,7 +138,9 @@ def _slot(adata: Node, dataset: str) -> Variable | None:
     coords += _names(obs, "obs", values.shape[0]) + _names(var, "var", values.shape[1])
     uns = adata.child("uns")
     columns = _columns(obs, "obs", uns) + _columns(var, "var", uns)
-    logged = may_be_logged(dataset) and adata.get("uns/log1p") is not None
+    base = adata.get("uns/log1p/base")
+    base = base.array().read_all().item() if base and base.shape == () and base.is_numeric else None
+    logged = log_unit(base) if may_be_logged(dataset) and adata.get("uns/log1p") is not None else 0
     return Variable(values, DIMS, (0,), coords, columns, logged=logged)
 
 

@@ -14,7 +14,7 @@ from ..storage.arrays import Box
 from ..storage.flat import behind_memmap
 from ..storage.memory import MemoryArray
 from ..storage.sparse import SparsePart
-from .cells import DIMS, may_be_logged
+from .cells import DIMS, log_unit, may_be_logged
 from .cf import helper_names, is_bounds, quantity, time_axes
 from .encoding import Encoding
 from .foreign import files_behind, is_a
@@ -156,7 +156,8 @@ def anndata(
         coords += [
             replace(c, name="var", dims=("var",)) for c in inner.coords if c.name == "column"
         ]
-    logged = "log1p" in adata.uns and may_be_logged(dataset)
+    noted = "log1p" in adata.uns and may_be_logged(dataset)
+    logged = log_unit(dict(adata.uns["log1p"]).get("base")) if noted else 0
     return Variable(inner.values, DIMS, (0,), coords, columns, files=inner.files, logged=logged)
 
 

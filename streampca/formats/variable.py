@@ -24,4 +24,4 @@ class Variable:
     files: tuple[str, ...] = ()
     quantity: Mapping[str, str] = field(default_factory=dict)
     columns: np.ndarray | None = None  # those of a stored matrix that are the data, rising
-    logged: bool = False  # whether the file says that log1p has been applied
+    logged: float = 0  # ln(base), if the file says that log1p has been applied

@@ -58,7 +58,7 @@ class Source(ABC):
     epsilon: float = 0.0  # of the values, if they were converted on the way in
     files: tuple[str, ...] = ()  # that another library reads the values from
     other_features: Sequence[Labels] = ()  # of each file of a stack, for their columns
-    logged: bool = False  # whether a file says that log1p has been applied
+    logged: float = 0  # ln(base), if a file says that log1p has been applied
 
     # What each kind of source works out. Only a Dask array's `stored_rows` may be None.
     name: str = field(init=False)

@@ -100,7 +100,7 @@ def stack(sources: Sequence[Source], override: bool) -> Source:
         epsilon=max(source.epsilon for source in sources),
         files=tuple(file for source in sources for file in source.files),
         other_features=[each for s in sources for each in s.other_features or [s.features]],
-        logged=any(source.logged for source in sources),
+        logged=max(source.logged for source in sources),
     )
     if all(source.chosen is None for source in sources):
         return stacked

@@ -91,7 +91,7 @@ class Steps:
     fill: np.ndarray | None = None  # for gaps
     bounds: np.ndarray | None = None  # to clip to
     order: np.ndarray | None = None  # that columns are put in first, for a callable's sake
-    logged: bool = False  # whether the data says that it has been through log1p
+    logged: float = 0  # not zero if the data says that it has been through log1p
 
     def __bool__(self) -> bool:
         return self.changes_values or self.columns is not None

@@ -94,15 +94,24 @@ def test_the_median_takes_no_pass_of_its_own(cells, flavor, passes):
     assert done[-1] == (900 * passes, 900 * passes)
 
 
-def test_other_steps_and_data_that_is_logged_already(cells):
+def test_other_steps(cells):
     expected = by_scanpy(cells, 100, "seurat", target=1e4)
     steps = [{"normalize_total": 1e4}, "log1p"]
     for preprocess in (steps, [*steps, lambda block: block], [steps[0], lambda x: x, "log1p"]):
         assert_same(variable_features(cells, 100, preprocess=preprocess), expected)
     logs = scanpy.pp.log1p(scanpy.pp.normalize_total(cells, target_sum=1e4, copy=True), copy=True)
-    assert_same(variable_features(logs, 100), expected)
     with pytest.raises(streampca.DataError, match="has been logged"):
         variable_features(logs, 100, preprocess=RECIPE)
+
+
+@pytest.mark.parametrize("base", [None, 2, 10.0])
+def test_the_base_of_the_logarithms_counts(cells, base, tmp_path):
+    logs = scanpy.pp.normalize_total(cells, target_sum=1e4, copy=True)
+    scanpy.pp.log1p(logs, base=base)
+    logs.write_h5ad(tmp_path / "logs.h5ad")
+    logs.write_zarr(tmp_path / "logs.zarr")
+    for data in (logs, tmp_path / "logs.h5ad", tmp_path / "logs.zarr"):
+        assert_same(variable_features(data, 100), by_scanpy(logs, 100, "seurat", logged=True))
 
 
 def test_ties_and_constant_genes(cells, both_routes):

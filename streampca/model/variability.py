@@ -80,8 +80,10 @@ class _Survey:
     def seurat(self, steps: tuple[Step, ...], n: int) -> Array:
         # The method undoes the logarithm, so it is taken only for its check on data marked logged.
         unlogged = steps[-1:] == ("log1p",) and not self.source.logged
-        given, steps = ("amounts", steps[:-1]) if unlogged else ("logs", steps)
-        make = partial(Expression, given, len(self.places), self.groups)  # type: ignore[arg-type]
+        unit = 1 if "log1p" in steps else self.source.logged or 1
+        make = partial(Expression, "logs", len(self.places), self.groups, log_unit=unit)
+        if unlogged:
+            steps, make = steps[:-1], partial(Expression, "amounts", len(self.places), self.groups)
         if unlogged and steps and isinstance(last := steps[-1], Mapping):
             scan, total = self.scan(steps[:-1]), last["normalize_total"]
             room = Totals.under(self.runner.machine, self.source.shape[0]).room

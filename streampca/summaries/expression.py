@@ -36,13 +36,14 @@ class Expression:
     group_count: int
     groups: Array | None = None  # of each stored row
     limits: Array | None = None  # (groups, d)
+    log_unit: float = 1  # ln(base)
     sums: Array = field(default_factory=unset)  # (groups, d, 2): of the values and of their squares
     cells: Array = field(default_factory=unset)  # in each group
     fractions: bool = False  # whether any logarithm was other than a whole number
 
     def _unlogged(self, block: Block) -> Matrix:
         values = blocks.stored_values(block.data)
-        largest = LARGEST_LOG if self.given == "logs" else np.inf
+        largest = LARGEST_LOG / self.log_unit if self.given == "logs" else np.inf
         if not 0 <= values.min(initial=0) <= values.max(initial=0) < largest:
             _refuse(block, ~np.isfinite(values), "every value is needed; leave that sample out")
             scaled = 'counts are never negative. If the data is scaled, give dataset="raw/X" or '
@@ -54,7 +55,9 @@ class Expression:
         if self.given != "logs":
             return block.data
         self.fractions = self.fractions or bool((values != np.rint(values)).any())
-        return blocks.map_values(block.data, lambda logs: np.expm1(logs, dtype=np.float64))
+        return blocks.map_values(
+            block.data, lambda logs: np.expm1(logs * np.float64(self.log_unit))
+        )
 
     def update(self, block: Block, space: Workspace, factors: Array | None = None) -> None:
         """`factors` multiply the rows."""

@@ -29,38 +29,23 @@ def assert_same_scores(found, expected, pca):
     np.testing.assert_allclose(found, expected * signs, rtol=0, atol=tolerance)
 
 
-@pytest.fixture
-def single_cell(tmp_path, capsys):
-    """The model, its results, and the counts of the cells that passed."""
-    example = run("single_cell", capsys, "400 of 800 genes")
-    example["write_counts"](tmp_path / "counts.h5ad")
-    adata = anndata.read_h5ad(tmp_path / "counts.h5ad")
-    adata.X = adata.X.astype(np.float64)
-    return *example["analyse"](tmp_path / "counts.h5ad"), adata[adata.obs["passed_qc"]].copy()
-
-
-def test_single_cell_agrees_with_numpy(single_cell):
-    pca, result, adata = single_cell
-    counts = adata.X.toarray()
-    logs = np.log1p(1e4 * counts / counts.sum(axis=1, keepdims=True))
-    detected = np.flatnonzero((counts > 0).sum(axis=0) >= 20)
-    dispersion = logs[:, detected].var(axis=0) / logs[:, detected].mean(axis=0)
-    variable = np.sort(detected[np.argsort(dispersion)[-400:]])
-    np.testing.assert_array_equal(np.flatnonzero(pca.feature_mask_), variable)
-    assert scaled(logs[:, variable], scale=True).max() > 10  # so the clip matters
-    assert_accurate(pca, logs[:, variable], scale=True, clip=10)
-    left, values, _ = np.linalg.svd(scaled(logs[:, variable], scale=True, clip=10), False)
-    assert_same_scores(result.obsm["X_pca"], (left * values)[:, :10], pca)
-
-
 @pytest.mark.filterwarnings("ignore:zero-centering")
-def test_single_cell_agrees_with_scanpy(single_cell):
+def test_single_cell_agrees_with_scanpy(tmp_path, capsys, monkeypatch):
     scanpy = pytest.importorskip("scanpy")
-    pca, result, adata = single_cell
-    adata.X = adata.X.toarray()
-    scanpy.pp.normalize_total(adata, target_sum=1e4)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    example = run("single_cell", capsys, "200 of 2000 genes")
+    assert len(list(tmp_path.glob("single-cell-*/*.png"))) == 3
+    example["write_counts"](tmp_path / "counts.h5ad", cells=2000)
+    pca, result = example["analyse"](tmp_path / "counts.h5ad")
+    adata = anndata.read_h5ad(tmp_path / "counts.h5ad")
+    adata = adata[adata.obs["passed_qc"]].copy()
+    adata.X = adata.X.toarray().astype(np.float64)
+    scanpy.pp.normalize_total(adata)
     scanpy.pp.log1p(adata)
-    adata = adata[:, pca.feature_mask_].copy()
+    scanpy.pp.highly_variable_genes(adata, n_top_genes=200, batch_key="donor", subset=True)
+    assert list(result.var_names[pca.feature_mask_]) == list(adata.var_names)
+    assert list(result.obs_names) == list(adata.obs_names)
+    assert scaled(adata.X, scale=True).max() > 10  # so the clip matters
     scanpy.pp.scale(adata, max_value=10)
     scanpy.pp.pca(adata, 10, dtype="float64")
     for key in ("variance", "variance_ratio"):

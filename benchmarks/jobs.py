@@ -82,8 +82,6 @@ def _scanpy_recipe(read, k):
     import scanpy as sc
 
     cells = _variable_genes(read())
-    if hasattr(cells.X, "persist"):  # the chosen genes fit in memory, and are needed three times
-        cells.X = cells.X.persist()
     sc.pp.scale(cells)  # zero_center=False would keep them sparse, and the PCA is then slower
     sc.pp.pca(cells, k, svd_solver="covariance_eigh")
     return _variances(np.asarray(cells.obsm["X_pca"]))

@@ -87,7 +87,8 @@ def take_columns(block: Csr, columns: Array, space: Workspace | None) -> Csr:
     places = np.full(block.shape[1], -1, block.indices.dtype)
     places[columns] = np.arange(len(columns))
     kept = space.buffer("kept entries", (block.nnz,), f"u{block.indptr.itemsize}")
-    return csr(*sparse_loops.take_columns(*_entries(block), places, kept), len(columns))
+    data, indices, indptr = sparse_loops.take_columns(*_entries(block), places, kept)
+    return csr(data, indices, indptr, len(columns))
 
 
 def replace_columns(block: Csr, columns: Array, values: Array) -> Csr:

@@ -159,8 +159,10 @@ def _scores_of_cells(scores: Data, adata: AnnData, count: int) -> np.ndarray:
         raise DataError(
             f"{error}. For this AnnData, subset it to the samples that were transformed"
         ) from None
-    values = source.computed() if isinstance(source, LazySource) else values_of(source)
     columns = component_columns(source, count)
+    if isinstance(scores, np.ndarray) and not np.ma.isMA(scores):  # which is in order already
+        return np.array(scores, source.dtype).reshape(len(rows), count)
+    values = source.computed() if isinstance(source, LazySource) else values_of(source)
     return values[rows][:, slice(None) if columns is None else columns].astype(source.dtype)
 
 

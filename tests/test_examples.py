@@ -36,6 +36,7 @@ def test_single_cell_agrees_with_scanpy(tmp_path, capsys, monkeypatch):
     example = run("single_cell", capsys, "200 of 2000 genes")
     assert len(list(tmp_path.glob("single-cell-*/*.png"))) == 3
     example["write_counts"](tmp_path / "counts.h5ad", cells=2000)
+    del example["READING"]["memory"]  # a small file is read through HDF5's own, larger buffers
     pca, result = example["analyse"](tmp_path / "counts.h5ad")
     adata = anndata.read_h5ad(tmp_path / "counts.h5ad")
     adata = adata[adata.obs["passed_qc"]].copy()

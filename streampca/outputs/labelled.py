@@ -19,6 +19,7 @@ from ..formats.labels import Coordinate, Labels
 from ..model.results import Model
 from ..options import Data, ModelOptions
 from ..sources.alignment import align, positions, rows_beside
+from ..sources.batches import Batches
 from ..sources.building import Request
 from ..sources.cursor import values_of
 from ..sources.features import Features

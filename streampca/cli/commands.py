@@ -2,40 +2,36 @@
 
 import atexit
 import gc
-import json
 import os
 import re
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 
 from .. import api, estimator
 from ..errors import OptionError, StreamPCAError, WriteError, needing
 from ..estimator import StreamingPCA
 from ..formats.item import Item
 from ..model.files import is_model_file
-from ..options import OPTIONS, Data, PassKeywords, ReadKeywords
-from ..outputs.display import printable, summary, variance_rows
-from ..storage.atomic import check_target, local_path
+from ..options import OPTIONS, Data, MapKeywords, PassKeywords, ReadOptions, RunOptions, pick
+from ..outputs.display import printable
+from ..outputs.writers import WRITERS
+from ..sources.building import Request
+from ..sources.designs import side_names
+from ..sources.opening import open_source
+from ..sources.source import Source
+from ..storage.atomic import check_target, local_path, replacing
 from ..storage.files import locate
 from . import flags
+from .printing import echo_arrays, echo_json, echo_model, echo_written
 
-SHOWN_ARRAYS = 40
-_RESULTS = (
-    "n_components",
-    "n_samples_seen",
-    "n_features_in",
-    "explained_variance",
-    "explained_variance_ratio",
-    "singular_values",
-    "noise_variance",
-)
 _KEYWORD = re.compile(r"(?<![^\s(])([a-z_]+)=(True\b|\([\d, ]+\)|(?=[\s:;,.]|$))?")
 
 
@@ -56,6 +52,9 @@ def _in_flags(message: str) -> str:
 
 class _Command(click.Group):
     """Ends on a user's mistake with one line on stderr."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, flags.with_scale_spelt_out(args))
 
     def main(self, *args: Any, **settings: Any) -> None:  # type: ignore[override]
         atexit.register(gc.freeze)  # a last collection over numba's modules is slow and useless
@@ -90,36 +89,6 @@ def main(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
-def _echo_table(rows: Sequence[Sequence[str]], align: str) -> None:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        padded = (f"{cell:{align}{width}}" for cell, width in zip(row, widths, strict=True))
-        click.echo("  ".join(padded).rstrip())
-
-
-def _echo_json(result: dict[str, object]) -> None:
-    click.echo(json.dumps(result, indent=2, default=lambda array: array.tolist()))
-
-
-def _echo_written(path: Path, as_json: bool, what: str = "", **facts: object) -> None:
-    if as_json:
-        _echo_json({"output": str(path), **facts})
-    else:
-        click.echo(f"wrote {what}{printable(path)}")
-
-
-def _echo_model(pca: StreamingPCA, output: Path | None, as_json: bool) -> None:
-    if as_json:
-        result = {name: getattr(pca, f"{name}_") for name in _RESULTS}
-        _echo_json({**result, "info": asdict(pca.info_), "output": output and str(output)})
-        return
-    _echo_table(variance_rows(pca), ">")
-    click.echo(f"\n{summary(pca)}")
-    if output:
-        click.echo(f"wrote {printable(output)}")
-
-
 @contextmanager
 def _on_cluster(options: dict[str, Data]) -> Iterator[None]:
     """Turn the scheduler's address among `options` into a client, for as long as this lasts."""
@@ -137,12 +106,17 @@ def _on_cluster(options: dict[str, Data]) -> Iterator[None]:
         yield
 
 
-def _open(data: Sequence[str], options: dict[str, Data]) -> Data:
-    """Takes the reading's keywords out of `options`, except the store's: weights need it too."""
-    reading = {name: options.pop(name) for name in ReadKeywords.__annotations__ if name in options}
-    if "storage_options" in reading:
-        options["storage_options"] = reading["storage_options"]
-    return api.open(data[0] if len(data) == 1 else list(data), **reading)
+def _open(data: Sequence[str], options: dict[str, Data], pca: StreamingPCA | None = None) -> Source:
+    """The data, as a fit or as a model reads it. Takes what only opening needs out of `options`."""
+    reading, run = (
+        ReadOptions(**pick(options, ReadOptions)),
+        RunOptions(**pick(options, RunOptions)),
+    )
+    for name in (*reading.of_opening(), "samples"):
+        options.pop(name, None)
+    expected = pca._seen.features.labels if pca else None
+    request = Request(reading, expected, column_allowed=not pca, sides=side_names(run))
+    return open_source(data[0] if len(data) == 1 else list(data), request)
 
 
 def _writable(output: str, replace_existing: bool, inputs: Sequence[str]) -> Path:
@@ -171,16 +145,6 @@ def _arrays(data: str, storage_options: Mapping[str, object] | None) -> list[dic
         ]
 
 
-def _echo_arrays(arrays: list[dict[str, Any]]) -> None:
-    rows = [("array", "shape", "dtype", "axes")]
-    for array in arrays[:SHOWN_ARRAYS]:
-        shape = " × ".join(f"{size:,}" for size in array["shape"]) or "scalar"
-        rows.append((array["name"], shape, array["dtype"], ", ".join(array["dims"] or ())))
-    _echo_table([row[: 3 + any(array["dims"] for array in arrays)] for row in rows], "<")
-    if len(arrays) > SHOWN_ARRAYS:
-        click.echo(f"and {len(arrays) - SHOWN_ARRAYS:,} more, which --json lists")
-
-
 @main.command()
 @click.argument("data", nargs=-1, required=True)
 @flags.as_json
@@ -191,18 +155,18 @@ def inspect(data: Sequence[str], as_json: bool, **given: Data) -> None:
     No pass is made over the data. For a model file, print its variances.
     """
     if len(data) == 1 and _is_model(data[0]):
-        return _echo_model(estimator.load(data[0]), None, as_json)
+        return echo_model(estimator.load(data[0]), None, as_json)
     options = flags.keywords(given)
     arrays = _arrays(data[0], options.get("storage_options"))
     if not as_json:
-        _echo_arrays(arrays)  # first, because it helps most when no plan can be made
+        echo_arrays(arrays)  # first, because it helps most when no plan can be made
     plan = None
     try:
         with _on_cluster(options):
             plan = api.plan(_open(data, options), **options)
     finally:
         if as_json:
-            _echo_json({"arrays": arrays, "plan": plan and asdict(plan)})
+            echo_json({"arrays": arrays, "plan": plan and asdict(plan)})
     if not as_json:
         click.echo(f"\n{replace(plan, data=printable(plan.data))}")
 
@@ -230,34 +194,120 @@ def fit(
     source, target = _open(data, options), None
     if output is not None:
         inputs = [*source.paths(), *flags.files_named(given)]
-        if weights := options.get("sample_weight"):
-            inputs += _open([weights], dict(options)).paths()
+        for side in side_names(RunOptions(**pick(options, RunOptions))):
+            with suppress(StreamPCAError):  # a column's name
+                inputs += _open([side], {"storage_options": options.get("storage_options")}).paths()
         target = _writable(output, overwrite or _is_model(output), inputs)
     with _on_cluster(options):
         pca = api.fit(source, **options)
     if target:
         pca.save(target, state=state, overwrite=overwrite)
-    _echo_model(pca, target, as_json)
+    echo_model(pca, target, as_json)
+
+
+def _applying(method: str, what: str, text: str) -> None:
+    """Add the command that streams the rows of one of a model's methods to a file."""
+
+    @main.command(method, help=text)
+    @click.argument("model")
+    @click.argument("data", nargs=-1, required=True)
+    @click.option(
+        "-o", "--output", required=True, help=f"A path that ends in {', '.join(WRITERS)}."
+    )
+    @flags.overwrite
+    @flags.as_json
+    @flags.of(*MapKeywords.__annotations__)
+    def apply(
+        model: str, data: Sequence[str], output: str, overwrite: bool, as_json: bool, **given: Data
+    ) -> None:
+        pca, options = estimator.load(model), flags.keywords(given)
+        target = _writable(output, overwrite, [model, *flags.files_named(given)])
+        source = _open(data, options, pca)
+        with _on_cluster(options):
+            getattr(pca, method)(source, out=output, overwrite=overwrite, **options)
+        shape = source.shape[0], pca.n_components_ if method == "transform" else source.shape[1]
+        echo_written(target, as_json, f"{shape[0]:,} × {shape[1]:,} {what} to ", shape=shape)
+
+
+_applying("transform", "scores", "Write the scores of DATA under a MODEL.")
+_applying("reconstruct", "values", "Write DATA as the components of a MODEL give it back.")
 
 
 @main.command()
 @click.argument("model")
-@click.argument("data", nargs=-1, required=True)
-@click.option("-o", "--output", metavar="SCORES", required=True, help="A .zarr, .h5 or .npy path.")
+@click.option("-o", "--output", metavar="MODEL", required=True, help="The model file to write.")
+@click.option("--estimate-rank", is_flag=True, help="Keep the components above the noise.")
+@flags.overwrite
+@flags.state
+@flags.as_json
+@flags.of("n_components", "whiten", "scale", "ddof", "feature_factor", runs=False)
+def revise(
+    model: str,
+    output: str,
+    estimate_rank: bool,
+    overwrite: bool,
+    state: bool,
+    as_json: bool,
+    **given: Data,
+) -> None:
+    """Make a model with other options from a MODEL, without reading the data."""
+    target = _writable(output, overwrite or _is_model(output), [model, *flags.files_named(given)])
+    if estimate_rank and given["n_components"] is not None:
+        raise OptionError("give either -k or --estimate-rank")
+    pca = estimator.load(model).with_options(**flags.keywords(given))
+    if estimate_rank:
+        if not (rank := pca.estimate_rank()):
+            raise OptionError(f"no component of {model} stands above the noise")
+        pca = pca.with_options(n_components=rank)
+    pca.save(target, state=state, overwrite=overwrite)
+    echo_model(pca, target, as_json)
+
+
+@main.command()
+@click.argument("model")
+@click.option("-o", "--output", required=True, help="The NetCDF file to write.")
+@click.option(
+    "--scaling", type=click.Choice(["covariance", "correlation"]), help="Against the scores."
+)
 @flags.overwrite
 @flags.as_json
-@flags.of(*PassKeywords.__annotations__)
-def transform(
-    model: str, data: Sequence[str], output: str, overwrite: bool, as_json: bool, **given: Data
+def components(
+    model: str, output: str, scaling: str | None, overwrite: bool, as_json: bool
 ) -> None:
-    """Write the scores of DATA under a MODEL."""
-    pca, options = estimator.load(model), flags.keywords(given)
-    target = _writable(output, overwrite, [model, *flags.files_named(given)])
+    """Write the components of a MODEL with their coordinates, as NetCDF."""
+    target = _writable(output, overwrite, [model])
+    maps = estimator.load(model).components_labeled(scaling)
+    stacked = [dim for dim in maps.dims if getattr(maps.indexes.get(dim), "nlevels", 1) > 1]
+    with replacing(target) as draft:
+        maps.reset_index(stacked).to_netcdf(draft)
+    echo_written(target, as_json)
+
+
+@main.command("variable-features")
+@click.argument("data", nargs=-1, required=True)
+@click.option("-n", "count", type=int, required=True, help="How many to choose.")
+@click.option(
+    "-o", "--output", required=True, help="A .npy file for the mask, for fit's --features."
+)
+@click.option("--flavor", type=click.Choice(["seurat", "seurat_v3"]), default="seurat")
+@click.option("--groups", help="The column of batches, within which genes are ranked.")
+@flags.overwrite
+@flags.as_json
+@flags.of("preprocess", *PassKeywords.__annotations__)
+def variable_features(
+    data: Sequence[str], count: int, output: str, overwrite: bool, as_json: bool, **given: Data
+) -> None:
+    """Choose the genes that vary most, as scanpy's highly_variable_genes does."""
+    if not output.endswith(".npy"):
+        raise OptionError(f"--output {output} must end in .npy")
+    options = flags.keywords(given)
+    source = _open(data, options)
+    target = _writable(output, overwrite, [*source.paths(), *flags.files_named(given)])
     with _on_cluster(options):
-        stacked = data[0] if len(data) == 1 else list(data)
-        pca.transform(stacked, out=output, overwrite=overwrite, **options)
-    rows, columns = api.open(target).shape
-    _echo_written(target, as_json, f"{rows:,} × {columns:,} scores to ", shape=[rows, columns])
+        mask = api.variable_features(source, count, **options)
+    with replacing(target) as draft, open(draft, "wb") as file:
+        np.save(file, mask)
+    echo_written(target, as_json, f"a mask of {mask.sum():,} features to ", count=int(mask.sum()))
 
 
 @main.command()
@@ -280,7 +330,7 @@ def merge(
     target = _writable(output, overwrite or _is_model(output), paths)
     pca = estimator.merge([estimator.load(path) for path in paths], weights)
     pca.save(target, state=state, overwrite=overwrite)
-    _echo_model(pca, target, as_json)
+    echo_model(pca, target, as_json)
 
 
 @main.command()
@@ -301,4 +351,4 @@ def report(
     pca = estimator.load(model)
     target = _writable(output, True, [model])  # `write` knows which files it may replace
     write(pca, target, title=title or Path(model).name, overwrite=overwrite, **drawn)
-    _echo_written(target, as_json)
+    echo_written(target, as_json)

@@ -14,6 +14,8 @@ from ..options import CHOICES, OPTIONS, TYPES, Data
 
 Command = TypeVar("Command", bound=Callable[..., object])
 
+_SCALES = {"yes": True, "no": False, "poisson": "poisson", "binomial": "binomial"}
+_REPEATED = ("preprocess", "sel", "dataset", "ids", "covariates")
 _INTEGER = re.compile(r"-?\d+")
 
 
@@ -54,9 +56,27 @@ def _selection(text: str) -> object:
     return _items(text) if "," in text else text
 
 
-def _step(text: str) -> str | dict[str, float]:
+def _step(text: str) -> str | dict[str, str | float]:
     name, equals, value = text.partition("=")
-    return {name: float(value)} if equals else name
+    return {name: value if value == "median" else float(value)} if equals else name
+
+
+def _labels(text: str) -> tuple[str, object]:
+    """Labels stay text, since only their coordinate can tell a year from a number."""
+    name, labels = text.split("=", 1)
+    if ".." in labels or (labels.count(":") == 1 and not re.search(r"\d[T ]\d", labels)):
+        first, last = labels.split(".." if ".." in labels else ":")
+        return name, slice(first or None, last or None)
+    return name, _items(labels) if "," in labels else labels
+
+
+def with_scale_spelt_out(args: list[str]) -> list[str]:
+    """--scale takes a value only if one follows, so that it cannot swallow a path."""
+    spelt = {"--scale": "--scale=yes", "--no-scale": "--scale=no"}
+    pairs = zip(args, [*args[1:], ""], strict=False)
+    return [
+        arg if arg == "--scale" and then in _SCALES else spelt.get(arg, arg) for arg, then in pairs
+    ]
 
 
 def _mapping(text: str) -> dict[str, object]:
@@ -86,6 +106,12 @@ def keywords(flags: dict[str, Data]) -> dict[str, Data]:
     given = {name: value for name, value in flags.items() if value is not None and value != ()}
     if given.get("n_components") == "all":
         given["n_components"] = None
+    if "sel" in given:
+        given["sel"] = dict(given["sel"])
+    if "scale" in given:
+        given["scale"] = _SCALES[given["scale"]]
+    if len(given.get("dataset", ())) == 1:
+        (given["dataset"],) = given["dataset"]
     return {name: _read(v) if isinstance(v, Path) else v for name, v in given.items()}
 
 
@@ -104,33 +130,45 @@ _SPELLINGS: dict[str, click.ParamType] = {
     "n_components": _Parsed("k", _components, "a count, a share such as 0.95, all or auto"),
     "features": _SELECTION,
     "samples": _SELECTION,
-    "feature_factor": _Parsed("file.npy", Path, "a .npy file"),
-    "preprocess": _Parsed("step", _step, "log1p, l2 or normalize_total=NUMBER"),
+    "feature_factor": _Parsed(
+        "factor", lambda t: t if t == "coslat" else Path(t), "coslat or a .npy file"
+    ),
+    "scale": click.Choice(list(_SCALES)),
+    "sel": _Parsed("name=labels", _labels, "a label, a list or a range, as in lat=-30:30"),
+    "groups": _Parsed("column", str, "a name such as batch or time.month, or a path"),
+    "covariates": _Parsed("column", str, "a name or a path"),
+    "preprocess": _Parsed("step", _step, "log1p, l2 or normalize_total=NUMBER or =median"),
     "sample_axes": _Parsed("axes", _axes, "numbers or names, such as 0,1 or time"),
     "missing_values": NUMBERS,
     "memory": _Parsed("size", str, "bytes, or a size such as 512MB"),
-    "sample_weight": _Parsed("data", str, "the path of a 1-D array"),
+    "sample_weight": _Parsed("data", str, "a column's name, or the path of a 1-D array"),
     "storage_options": _Parsed("json", _mapping, 'a JSON object such as {"anon": true}'),
 }
 
 
 def _flag(name: str) -> Callable[[Command], Command]:
     flag, text = "--" + name.replace("_", "-"), OPTIONS[name].help
-    if name in ("progress", "scale") or TYPES[name] is bool:
+    if name == "progress" or TYPES[name] is bool:
         return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=text)
     kind = _SPELLINGS.get(name) or _NUMBER_TYPES.get(TYPES[name])
     if isinstance(kind, _Parsed):
         text += f" Give {kind.wanted}."
+    elif name == "scale":
+        text += " Alone, it means yes."
     elif name in CHOICES:
         text += f" One of {', '.join(map(str, CHOICES[name]))}."
-    repeats = name == "preprocess"
+    repeats = name in _REPEATED
+    text += " May be repeated." * repeats
     return click.option(*_SHORT.get(name, ()), flag, type=kind, multiple=repeats, help=text)
 
 
-def of(*names: str) -> Callable[[Command], Command]:
+def of(*names: str, runs: bool = True) -> Callable[[Command], Command]:
     """A flag for each of some options. A cluster is named by its scheduler's address."""
     flags = [_flag(name) for name in names if name not in ("client", "device")]
-    flags.append(click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."))
+    if runs:
+        flags.append(
+            click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
+        )
     return lambda command: reduce(lambda inner, flag: flag(inner), reversed(flags), command)
 
 

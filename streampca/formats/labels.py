@@ -1,7 +1,7 @@
 """Names of axes and their coordinates."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -74,6 +74,17 @@ class Coordinate:
         values = self.load().transpose([self.dims.index(dim) for dim in dims])
         values = as_text(values) if values.dtype == object else values
         return Coordinate(self.name, dims, values, self.attrs, is_level=self.is_level)
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """The values of a coordinate that is made from others, worked out only if they are needed."""
+
+    make: Callable[[], np.ndarray]
+    dtype: np.dtype
+
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.make(), dtype)
 
 
 def _read_member(table: StoredArray, member: str) -> np.ndarray:
@@ -214,10 +225,12 @@ def concatenated(parts: Sequence[Labels]) -> Labels:
     flat = [part.at(None) for part in parts]
     coords = []
     for first in flat[0].coords:
-        keys = [each.keys for part in flat if (each := part.coordinate(first.name))]
+        names = (part.dims[0] if (first.name,) == first.dims else first.name for part in flat)
+        keys = [each.keys for each in map(Labels.coordinate, flat, names) if each]
         if len(keys) == len(flat) and not any(unlike(keys[0], each) for each in keys):
             joint = np.concatenate(keys)
-            coords.append(Coordinate(first.name, first.dims, joint, is_level=first.is_level))
+            attrs = {} if first.is_time else first.attrs  # keys have no units of time
+            coords.append(Coordinate(first.name, first.dims, joint, attrs, is_level=first.is_level))
     return Labels((sum(part.size for part in parts),), flat[0].dims, tuple(coords))
 
 

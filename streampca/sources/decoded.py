@@ -7,7 +7,7 @@ import numpy as np
 
 from ..formats.encoding import Encoding
 from ..kernels.blocks import Matrix, take_columns
-from ..storage.arrays import Session, StoredArray
+from ..storage.arrays import Session
 from ..storage.parts import Edges, Limits, Part, Rows, Wanted
 
 
@@ -29,8 +29,8 @@ class DecodedPart(Part):
         )
 
     @property
-    def arrays(self) -> Sequence[StoredArray]:
-        return self.stored.arrays
+    def inner(self) -> Sequence[Part]:
+        return [self.stored]
 
     @property
     def edges(self) -> Edges:

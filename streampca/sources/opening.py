@@ -19,6 +19,7 @@ from ..storage.files import locate
 from ..storage.locations import Location
 from .batches import Batches, Feed
 from .building import Request, source_of
+from .combining.side_by_side import of_one_member, side_by_side
 from .source import Source
 from .stacking import stack
 from .stored import PLAIN_ROUNDING, MatrixSource
@@ -58,7 +59,8 @@ def _from_rows(rows: Sequence[Data], name: str) -> Data:
 
 
 def _files(locations: Sequence[Location], request: Request) -> list[Source]:
-    request = request._replace(stacked=request.stacked or len(locations) > 1)
+    several = len(locations) > 1 and request.options.stack == "samples"
+    request = request._replace(stacked=request.stacked or several)
     found, pattern = [], None
     for location in locations:
         source = pattern.twin(location) if pattern else None
@@ -84,14 +86,36 @@ def _sources(data: Data, request: Request, name: str) -> list[Source] | None:
         if not data:
             raise DataError("the list of data is empty")
         if not _is_rows(data):
-            request = request._replace(stacked=len(data) > 1)
-            if all(isinstance(item, str | os.PathLike) for item in data):
+            if request.options.stack == "features" and len(data) > 1:
+                # Each item is whole in itself, so a glob among them is stacked by samples.
+                request = request._replace(options=replace(request.options, stack="samples"))
+            elif all(isinstance(item, str | os.PathLike) for item in data):
                 options = request.options.storage_options
                 return _files([each for item in data for each in locate(item, options)], request)
+            else:
+                request = request._replace(stacked=len(data) > 1)
             return [open_source(x, request, f"item {at}", whole=True) for at, x in enumerate(data)]
         data = _from_rows(data, name)
     variable = find_variable(data, request.options.dataset, name, request.roles)
     return [source_of(variable, request)] if variable else None
+
+
+def _combined(data: Data, request: Request, name: str) -> Source | None:
+    """All of the data's files and variables as one source; None if it is a stream or no data."""
+    options = request.options
+    if isinstance(options.dataset, tuple):
+        names = options.dataset
+        if len(set(names)) < len(names):
+            raise OptionError(f"dataset={list(names)} names an array twice")
+        request = request._replace(expected=of_one_member(request.expected))
+        each = (request._replace(options=replace(options, dataset=one)) for one in names)
+        variables = [found for one in each if (found := _combined(data, one, name))]
+        return side_by_side(variables, names) if variables else None
+    if beside := options.stack == "features":
+        request = request._replace(expected=of_one_member(request.expected))
+    if (sources := _sources(data, request, name)) is None:
+        return None
+    return side_by_side(sources) if beside else stack(sources, options.join)
 
 
 def _without_unwritten(source: Source, chosen: Source) -> Source:
@@ -121,16 +145,22 @@ def open_data(
     if _is_plain(data, request):
         return MatrixSource(data, name)
     if isinstance(data, Batches):
+        if request.options.join in ("inner", "outer") and request.expected is None:
+            raise OptionError(
+                f"join={request.options.join!r} must see the features of all the parts first; "
+                "give a list or a glob, not an iterator"
+            )
         return data.reopened(partial(_open_batch, request), request.options)
-    sources = _sources(data, request, name)
-    if sources is None:
+    source = _combined(data, request, name)
+    if source is None:
         if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes | set | io.IOBase):
             raise UnsupportedDataError(
                 f"a {type(data).__name__} is not data; give a path, an array, a sparse matrix "
                 "or an iterable of batches"
             )
+        if request.options.stack == "features":
+            raise OptionError('stack="features" needs a list or a glob, not an iterator')
         return open_data(Batches(Feed(data), partial(_open_batch, request)), request)
-    source = stack(sources, request.options.join == "override")
     if request.options.join == "override" and request.expected:
         source = source.changed(features=replace(source.features, quantity={}))
     if whole:

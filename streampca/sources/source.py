@@ -213,7 +213,10 @@ class Source(ABC):
 
     @abstractmethod
     def transposed(self) -> "Source":
-        """The features of a single part as rows, with all of its samples as columns."""
+        """The features of a single part as rows, with all of its samples as columns.
+
+        Files that are side by side become parts that follow one another.
+        """
 
     @abstractmethod
     def fingerprint(self) -> Iterator[object]:

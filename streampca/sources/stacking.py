@@ -8,11 +8,13 @@ import numpy as np
 
 from ..errors import DataError, UnsupportedDataError
 from ..formats.labels import Coordinate, Labels
+from .combining.joins import joined
 from .lazy import LazySource
 from .source import Source
 from .stored import StoredSource
 
 OVERRIDE = 'If that is meant, as for the members of an ensemble, pass join="override"'
+JOIN = '. To match them by name, pass join="inner" or join="outer"'
 
 
 def _common_features(sources: Sequence[Source], override: bool) -> Labels:
@@ -25,7 +27,7 @@ def _common_features(sources: Sequence[Source], override: bool) -> Labels:
         if own is not fullest.features and (difference := features.difference(own.loaded())):
             raise DataError(
                 f"{fullest.name} and {source.name} cannot be stacked: "
-                f"their features have {difference}"
+                f"their features have {difference}" + (JOIN if features.names is not None else "")
             )
         for key in own.quantity:
             first = measured.setdefault(key, source)
@@ -81,8 +83,8 @@ def _check_times(sources: Sequence[Source]) -> None:
             )
 
 
-def stack(sources: Sequence[Source], override: bool) -> Source:
-    """With `override`, they may differ in variable, units and level, and repeat times."""
+def stack(sources: Sequence[Source], join: str) -> Source:
+    """With "override", they may differ in variable, units and level, and repeat times."""
     if len(sources) == 1:
         return sources[0]
     if any(isinstance(source, LazySource) for source in sources):
@@ -90,6 +92,8 @@ def stack(sources: Sequence[Source], override: bool) -> Source:
             "a list cannot stack Dask arrays; join them with dask.array.concatenate, "
             "or pass iter(list)"
         )
+    override = join == "override"
+    sources = joined(sources, join) if join in ("inner", "outer") else sources
     features = _common_features(sources, override)
     if not override:
         _check_times(sources)

@@ -15,6 +15,7 @@ from ..kernels.workspace import Workspace
 from ..storage.arrays import ReadCounts, Session
 from ..storage.memory import MemoryArray
 from ..storage.parts import DensePart, Limits, Part
+from .combining.beside import members_of
 from .decoded import DecodedPart
 from .source import Inputs, Source, Span
 
@@ -34,7 +35,8 @@ class StoredSource(Source):
         self.dtype, self.sparse = np.result_type(*dtypes), all(part.sparse for part in parts)
         spacings = (float(np.finfo(dtype).eps) for dtype in dtypes if dtype.kind == "f")
         self.rounding = max([self.epsilon, *spacings])
-        self.encodings = [p.encoding for p in parts if isinstance(p, DecodedPart) and p.encoding]
+        layers = (layer for part in parts for layer in part.layers())
+        self.encodings = [p.encoding for p in layers if isinstance(p, DecodedPart) and p.encoding]
         self.stored_rows = self.offsets[-1]
         self.stored_values = sum(part.stored_values for part in parts)
         costs = (math.prod(a.shape) * a.dtype.itemsize * a.seconds_per_byte for a in self.arrays)
@@ -46,16 +48,24 @@ class StoredSource(Source):
         return [0, *itertools.accumulate(part.shape[0] for part in self.parts)]
 
     def transposed(self) -> Source:
-        part, columns = self.parts[0], getattr(self.parts[0], "columns", None)
-        turned = part.transposed(self.chosen)
-        labels = self.features if columns is None else Labels(turned.shape[:1], ("",))
-        return StoredSource([turned], [labels], self.sample_labels[0], columns)
+        members = members_of(self.parts[0])
+        turned = [member.transposed(self.chosen) for member in members]
+        labels = [Labels(part.shape[:1], ("",)) for part in turned]
+        source = StoredSource(turned, labels, self.sample_labels[0], epsilon=self.epsilon)
+        if source.stored_rows == self.shape[1]:
+            return source.changed(sample_labels=[self.features]) if len(turned) == 1 else source
+        # A decoded part has every stored column as a row.
+        own = (m.columns if isinstance(m, DecodedPart) else None for m in members)
+        spans = itertools.pairwise(source.offsets)
+        rows = [np.arange(*s) if c is None else s[0] + c for c, s in zip(own, spans, strict=True)]
+        return source.with_rows(np.concatenate(rows))
 
     def fingerprint(self) -> Iterator[object]:
         yield self.shape, self.feature_shape, self.chosen
         for part in self.parts:
-            stored = getattr(part, "stored", part)
-            yield getattr(stored, "row_axes", None), getattr(stored, "by_rows", None)
+            yield part.orientation
+            for layer in part.layers():
+                yield from layer.arrangement()
             for array in part.arrays:
                 yield from array.fingerprint()
         yield from (encoding.marks for encoding in self.encodings if encoding.given)
@@ -93,8 +103,8 @@ class StoredSource(Source):
             part, offset = self.parts[at], self.offsets[at]
             start, stop = max(span[0] - offset, 0), min(span[1] - offset, part.shape[0])
 
-            def wanted(first: int, last: int, offset: int = offset) -> bool:
-                return self.position(offset + first) < self.position(offset + last)
+            def wanted(first: int, last: int, offset: int = offset) -> int:
+                return self.position(offset + last) - self.position(offset + first)
 
             # Before, in case this process cannot see the files; after, in case they changed.
             part.arrays[0].verify()

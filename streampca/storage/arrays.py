@@ -114,6 +114,11 @@ class StoredArray(ABC):
     def everything(self) -> Box:
         return tuple(slice(0, size) for size in self.shape)
 
+    @property
+    def stored_values(self) -> int:
+        """The size of the data, against which passes are counted."""
+        return math.prod(self.shape)
+
     def watch(self, location: Location, stamp: Stamp | None = None) -> None:
         """Tie this array to a file: reading fails once that file is changed or gone."""
         self.stamps = [(location, stamp or location.stamp())]

@@ -18,7 +18,7 @@ from ..kernels.dense import row_slices
 from ..sizes import ceil_div, format_size
 from .arrays import Boundaries, Box, Session, StoredArray, cut, extent, largest_step
 
-Wanted = Callable[[int, int], bool]  # whether any row in a range is in use
+Wanted = Callable[[int, int], int]  # how many rows of a range are in use
 Rows = range | np.ndarray  # rising
 SELECTION_BYTES = 32  # for each row, while a mask is turned into chosen rows
 
@@ -70,9 +70,31 @@ class Part(ABC):
     sparse = False
 
     @property
-    @abstractmethod
+    def inner(self) -> Sequence["Part"]:
+        """The parts that this one is made from. One that has none says what its `arrays` are."""
+        return ()
+
+    def layers(self) -> Iterator["Part"]:
+        """This part and all those within it."""
+        yield self
+        for part in self.inner:
+            yield from part.layers()
+
+    @property
     def arrays(self) -> Sequence[StoredArray]:
-        """The stored arrays, with the one that holds the values first."""
+        """The stored arrays, with one that holds values first."""
+        return [array for part in self.inner for array in part.arrays]
+
+    @property
+    def orientation(self) -> tuple[object, object]:
+        """Which way the innermost part lies, for a checkpoint's identity."""
+        if self.inner:
+            return self.inner[0].orientation
+        return getattr(self, "row_axes", None), getattr(self, "by_rows", None)
+
+    def arrangement(self) -> Iterator[object]:
+        """How it is made from its `inner` parts, for a checkpoint's identity."""
+        yield from ()
 
     @property
     @abstractmethod
@@ -94,7 +116,7 @@ class Part(ABC):
 
     @property
     def stored_values(self) -> int:
-        return math.prod(self.arrays[0].shape)
+        return sum(part.stored_values for part in self.inner) or self.arrays[0].stored_values
 
     def written_rows(self) -> np.ndarray | None:
         """A mask of the samples that have at least one chunk, or None if all have."""

@@ -1,0 +1,1 @@
+"""Sources and parts that are made from others: cut down, joined, or side by side."""

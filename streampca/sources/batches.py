@@ -8,13 +8,14 @@ from numbers import Integral
 
 import numpy as np
 
-from ..errors import DataError, OptionError
+from ..errors import DataError, OptionError, listing
 from ..formats.foreign_labels import labelled
 from ..formats.labels import Labels
 from ..options import DEFAULT_READING, Data, ReadOptions
 from .alignment import Follower
 from .lazy import counted
-from .selections import as_array
+from .sel import Chooser
+from .selections import are_names, as_array, sample_names
 from .source import Source
 
 # Opens a batch, given its number and the features of the first.
@@ -67,6 +68,7 @@ class Batches:
     opener: Opener
     options: ReadOptions = DEFAULT_READING
     choices: tuple[object, ...] = ()  # each `samples`, counted along what the last one left
+    chooser: Chooser | None = None  # which knows at the end whether `sel` found all its labels
 
     def reopened(self, opener: Opener, options: ReadOptions) -> "Batches":
         """The same batches, with further options."""
@@ -92,12 +94,16 @@ class Batches:
         return self.head.feature_names
 
     def __iter__(self) -> Iterator[Source]:
-        rest = enumerate(self.feed.rest(), 1)
+        return self._sources(enumerate(self.feed.rest(), 1))
+
+    def _sources(self, rest: Iterator[tuple[int, Data]]) -> Iterator[Source]:
         later = (self.opener(batch, at, self.options, self.head.features) for at, batch in rest)
         sources: Iterator[Source] = itertools.chain([self.head], later)
         for samples in self.choices:
             sources = _chosen(sources, samples)
-        return sources
+        yield from sources
+        if self.chooser:
+            self.chooser.finish()
 
 
 def _chosen(sources: Iterator[Source], samples: object) -> Iterator[Source]:
@@ -112,6 +118,15 @@ def _chosen(sources: Iterator[Source], samples: object) -> Iterator[Source]:
             rows = np.concatenate([as_array(follower.rows_for(p)) for p in source.sample_labels])
             yield source.select(mask[rows][source.rows_in_order()])
         follower.finish()
+        return
+    if are_names(given.values):
+        absent = set(wanted := given.values.ravel().tolist())
+        for source in map(counted, sources):
+            names = sample_names(source.sample_labels, wanted)[source.rows_in_order()]
+            yield source.select(np.isin(names.astype(str), wanted))
+            absent -= set(names)
+        if absent:
+            raise DataError(f"the batches lack the samples {listing(map(repr, sorted(absent)))}")
         return
     samples = samples if isinstance(samples, slice) else given.values
     for source in map(counted, sources):

@@ -17,8 +17,11 @@ from ..storage.parts import DensePart, Part
 from ..storage.sparse import SparsePart
 from . import axes
 from .axes import Axes
+from .combining.reindexed import ReindexedPart
+from .combining.subsets import Subset
 from .decoded import DecodedPart
 from .lazy import LazySource
+from .sel import Chooser, Cut
 from .source import Source
 from .stored import StoredSource
 
@@ -38,6 +41,7 @@ class Request(NamedTuple):
     stacked: bool = False
     beside: Labels | None = None  # the samples that this is a side column of
     sides: tuple[str, ...] = ()  # the names that the call's side columns are given by
+    chooser: Chooser | None = None  # of `sel`, which all the files of a call share
 
     @property
     def roles(self) -> Roles:
@@ -68,7 +72,7 @@ def _dense(variable: Variable, layout: Layout, options: ReadOptions) -> Source:
 
 
 def _sparse(variable: Variable, layout: Layout, options: ReadOptions) -> Source:
-    part, rows = replace(variable.values, guarded=options.unwritten != "fill"), layout.rows
+    part, rows = variable.values, layout.rows
     if len(rows) != 1 or (rows[0] and variable.columns is not None):
         raise OptionError(f"{part.name} is sparse, so sample_axes must be 0 or 1")
     return _of_part(part.transposed() if rows[0] else part, variable, layout)
@@ -93,7 +97,7 @@ def _lazy(variable: Variable, layout: Layout, options: ReadOptions) -> Source:
 # By the type of a variable's values. Dask is known by elimination, so that it is not imported.
 SOURCES: dict[type, Callable[[Variable, Layout, ReadOptions], Source]] = {
     StoredArray: _dense,
-    SparsePart: _sparse,
+    Part: _sparse,
     object: _lazy,
 }
 
@@ -124,18 +128,44 @@ def _sample_axes(variable: Variable, labels: Labels, request: Request, name: str
     return axes.default(labels, name, request.column_allowed)
 
 
+def _cut_out(variable: Variable, cut: Cut, feature_axes: list[int]) -> Variable:
+    values, picks, columns = variable.values, dict(cut.picks), variable.columns
+    if columns is not None and (1 in picks or cut.dropped):
+        picks[1], columns = columns[picks.get(1, slice(None))], None
+    if isinstance(values, StoredArray):
+        values = Subset(values, picks, cut.dropped, feature_axes)
+    elif isinstance(values, Part):
+        values = ReindexedPart(values, picks.get(0), picks.get(1))
+    else:
+        values = cut.of(values, range(values.ndim))
+    return replace(variable, values=values, columns=columns)
+
+
 def source_of(variable: Variable, request: Request) -> Source:
     values, options = variable.values, request.options
     name = values.name if isinstance(values, StoredArray | Part) else "the Dask array"
     _check_real(values.dtype, name)
+    if isinstance(values, SparsePart) and options.unwritten == "fill":
+        variable = replace(variable, values=replace(values, guarded=False))
     shape = tuple(values.shape)
     shape = shape if variable.columns is None else (shape[0], len(variable.columns))
     dims = variable.dims or tuple(map(numbered, range(len(shape))))
     labels = Labels(
         shape, dims, tuple(variable.coords), tuple(variable.side_columns), variable.quantity
     )
+    cut, kept = None, []
+    if request.chooser:
+        usual = variable.sample_axes
+        sparse = isinstance(values, Part) or hasattr(getattr(values, "_meta", None), "tocsr")
+        stacked = (usual or (0,)) if request.stacked else ()
+        cut = request.chooser.cut(labels, name, not sparse, stacked)
+        kept, labels = cut.kept(labels), cut.labels(labels)
+        usual = usual and tuple(kept.index(axis) for axis in usual if axis in kept)
+        variable = replace(variable, sample_axes=usual)
     rows = _sample_axes(variable, labels, request, name)
     columns = axes.of_features(labels, rows, request.expected)
+    if cut and cut.picks:
+        variable = _cut_out(variable, cut, [kept[axis] for axis in columns])
     samples = labels.part(rows) if rows else labels.scalars()
     features, (ids, sides) = labels.part(columns), request.roles
     if unknown := [each for each in ids if not samples.coordinate(each)]:
@@ -143,6 +173,9 @@ def source_of(variable: Variable, request: Request) -> Source:
     if aside := tuple(dict.fromkeys(each for each in ids + sides if samples.column(each))):
         features = replace(features, aside=aside)
     layout = Layout(rows, columns, samples, features)
+    if not layout.features.size and cut and request.chooser and 0 not in shape:
+        request.chooser.finish()
+        raise OptionError(f"sel leaves none of the features of {name}")
     if not layout.features.size:
         raise DataError(f"{name} has shape {shape}, which leaves no features")
     if options.missing_values is not None:
@@ -155,4 +188,5 @@ def source_of(variable: Variable, request: Request) -> Source:
             f"missing_values has 0, but {name} is sparse, and the entries that it leaves "
             "out are values of 0; make it dense if they are gaps"
         )
+    source = source.with_rows(range(0)) if cut and cut.empty else source
     return source.changed(files=variable.files, logged=variable.logged)

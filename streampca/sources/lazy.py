@@ -114,8 +114,16 @@ class LazySource(Source):
         return self.array.rechunk(dict.fromkeys(range(1, self.array.ndim), -1), method="tasks")
 
     def inputs(self, span: Span) -> list[Hashable]:
-        array = self.rows_of_chunks
-        return [(array.name, unit, *[0] * (array.ndim - 1)) for unit in range(*span)]
+        return list(map(self._key, self._units_in_use(span)))
+
+    def _key(self, unit: int) -> Hashable:
+        return self.rows_of_chunks.name, unit, *[0] * (self.array.ndim - 1)
+
+    def _units_in_use(self, span: Span) -> list[int]:
+        if self.chosen is None or self.starts is None:
+            return list(range(*span))
+        before = np.array([self.position(row) for row in self.starts[span[0] : span[1] + 1]])
+        return (span[0] + np.flatnonzero(np.diff(before))).tolist()
 
     @cached_property
     def _optimised(self) -> dict[Hashable, object]:
@@ -152,7 +160,7 @@ class LazySource(Source):
         for store in self.stores:
             if not os.path.isdir(store):  # zarr-python then makes up chunks of the fill value
                 raise NotFoundError(f"{self.name} reads {store}, which cannot be seen from here")
-        for unit, chunk in zip(range(*span), inputs, strict=True):
+        for unit, chunk in zip(self._units_in_use(span), inputs, strict=False):
             origin, first, rows = f"chunk {unit} of {self.name}", 0, None
             if self.starts is not None:
                 origin, first = self.name, int(self.starts[unit])
@@ -175,7 +183,7 @@ class LazySource(Source):
         name = f"streampca-{uuid.uuid4().hex}"
         tasks = {
             (name, unit, 0): Task((name, unit, 0), function, (unit, unit + 1), TaskRef(key))
-            for unit, key in enumerate(self.inputs(self.extent))
+            for unit, key in enumerate(map(self._key, range(self.units)))
         }
         graph = HighLevelGraph.from_collections(name, tasks, dependencies=[self.rows_of_chunks])
         result = da.Array(graph, name, (tuple(counts), (width,)), meta=np.empty((0, 0), dtype))

@@ -20,6 +20,7 @@ from ..storage.locations import Location
 from .batches import Batches, Feed
 from .building import Request, source_of
 from .combining.side_by_side import of_one_member, side_by_side
+from .sel import Chooser
 from .source import Source
 from .stacking import stack
 from .stored import PLAIN_ROUNDING, MatrixSource
@@ -115,7 +116,20 @@ def _combined(data: Data, request: Request, name: str) -> Source | None:
         request = request._replace(expected=of_one_member(request.expected))
     if (sources := _sources(data, request, name)) is None:
         return None
-    return side_by_side(sources) if beside else stack(sources, options.join)
+    if beside:
+        return side_by_side(sources)
+    if not request.chooser:
+        return stack(sources, options.join)
+    # Files that hold none of the chosen samples are still inputs, which no output may replace.
+    unused = tuple(path for each in sources if each.shape[0] == 0 for path in each.paths())
+    source = stack([each for each in sources if each.shape[0] != 0] or sources[:1], options.join)
+    return source.changed(files=source.files + unused)
+
+
+def _with_chooser(request: Request) -> Request:
+    options = request.options
+    lenient = isinstance(options.dataset, tuple) or options.stack == "features"
+    return request._replace(chooser=Chooser(options.sel, lenient))
 
 
 def _without_unwritten(source: Source, chosen: Source) -> Source:
@@ -150,7 +164,11 @@ def open_data(
                 f"join={request.options.join!r} must see the features of all the parts first; "
                 "give a list or a glob, not an iterator"
             )
-        return data.reopened(partial(_open_batch, request), request.options)
+        request = _with_chooser(request) if request.options.sel else request
+        batches = data.reopened(partial(_open_batch, request), request.options)
+        return replace(batches, chooser=request.chooser)
+    if outermost := request.options.sel and not request.chooser:
+        request = _with_chooser(request)
     source = _combined(data, request, name)
     if source is None:
         if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes | set | io.IOBase):
@@ -161,6 +179,10 @@ def open_data(
         if request.options.stack == "features":
             raise OptionError('stack="features" needs a list or a glob, not an iterator')
         return open_data(Batches(Feed(data), partial(_open_batch, request)), request)
+    if outermost and request.chooser:
+        request.chooser.finish()
+        if source.shape[0] == 0:
+            raise OptionError(f"sel leaves none of the samples of {source.name}")
     if request.options.join == "override" and request.expected:
         source = source.changed(features=replace(source.features, quantity={}))
     if whole:
@@ -181,4 +203,6 @@ def _open_batch(
             )
         batch = batch[0]  # as a PyTorch loader over one tensor yields it
     request = request._replace(options=options, expected=request.expected or first)
+    if options.sel and not request.chooser:  # the stream was opened with it earlier
+        request = _with_chooser(request)
     return open_source(batch, request, f"batch {number}")

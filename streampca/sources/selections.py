@@ -6,9 +6,9 @@ import numpy as np
 
 from ..errors import OptionError, listing
 from ..formats.foreign_labels import labelled
-from ..formats.labels import Labels
+from ..formats.labels import Labels, concatenated
 from ..storage.parts import Rows
-from .alignment import rows_beside
+from .alignment import positions, rows_beside
 
 
 def as_array(rows: Rows) -> np.ndarray:
@@ -47,6 +47,21 @@ def _positions(values: np.ndarray, size: int, option: str) -> np.ndarray:
     return values.astype(np.intp) % max(1, size)
 
 
+def are_names(values: np.ndarray) -> bool:
+    return values.size > 0 and values.dtype.kind in "UOT" and isinstance(values.flat[0], str)
+
+
+def sample_names(parts: Sequence[Labels], wanted: Sequence[str]) -> np.ndarray:
+    """The samples' text labels. Of several, such as family and person, those with most `wanted`."""
+    texts = [c.keys for c in concatenated(parts).coords if c.keys.dtype == object]
+    if not texts:
+        raise OptionError(
+            "samples gives names, but the data does not name its samples; for dates or numbers "
+            "on a coordinate, use `sel`"
+        )
+    return max(texts, key=lambda names: len(set(wanted).intersection(names)))
+
+
 def selection(
     choice: object, parts: Sequence[Labels], option: str, among: Rows | None = None
 ) -> Rows:
@@ -66,6 +81,10 @@ def selection(
         if among is not None and given.values.size == len(among) and not given.labels.coords:
             return as_array(among)[given.values.ravel()]
         mask = given.values.ravel()[as_array(rows_beside(given.labels, parts, option))]
+    elif are_names(given.values):
+        wanted, rows = given.values.ravel().astype(object), as_array(earlier)
+        names = sample_names(parts, wanted.tolist())[rows]
+        return rows[positions([names], [wanted], "the data", option)]
     else:
         picked = _positions(given.values, len(earlier), option)
         return picked if among is None else as_array(among)[picked]

@@ -20,6 +20,8 @@ from .arrays import Boundaries, Box, Session, StoredArray, cut, extent, largest_
 
 Wanted = Callable[[int, int], int]  # how many rows of a range are in use
 Rows = range | np.ndarray  # rising
+# A read is split to skip chunks, but into more than a few only where each split spares enough.
+FEW_READS, SKIPPED_BYTES = 32, 2**15
 SELECTION_BYTES = 32  # for each row, while a mask is turned into chosen rows
 
 
@@ -208,12 +210,25 @@ class DensePart(Part):
         chosen = dict(zip(axes, parts, strict=True))
         return tuple(chosen.get(axis, whole) for axis, whole in enumerate(self.array.everything))
 
+    def _in_use(self, start: int, stop: int, wanted: Wanted) -> list[tuple[int, int]]:
+        """A band without its chunks that hold no row in use."""
+        count, step, runs = wanted(start, stop), self.edges.step, [(start, start)]
+        chunked = step > 1 or any(len(self.array.chunk_grid[a]) > 2 for a in self.row_axes)
+        if not chunked or count in (0, stop - start):
+            return [(start, stop)] if count else []
+        small = step * self.shape[1] * self.dtype.itemsize < SKIPPED_BYTES
+        for first, last in self.edges.bands(start, stop, step):
+            if wanted(first, last):
+                runs.append((runs.pop()[0] if runs[-1][1] == first else first, last))
+            if small and len(runs) > FEW_READS:
+                return [(start, stop)]
+        return [(first, last) for first, last in runs if first < last]
+
     def blocks(
         self, start: int, stop: int, limits: Limits, session: Session, wanted: Wanted
     ) -> Iterator[tuple[int, Matrix]]:
-        for first, last in self.edges.bands(start, stop, limits.band_rows):
-            if not wanted(first, last):
-                continue
+        bands = self.edges.bands(start, stop, limits.band_rows)
+        for first, last in (run for band in bands for run in self._in_use(*band, wanted)):
             for rows in boxes(self._row_shape, first, last):
                 box, absent = self._across(self.row_axes, rows), session.tally.absent_chunks
                 values = self.array.read(box, session)

@@ -139,14 +139,12 @@ def anndata(root: Node, dataset: str | None) -> Variable | None:
     return None
 
 
-def _of_type(group: Node, wanted: str | None) -> np.ndarray | None:
+def of_type(kinds: np.ndarray, wanted: str | None, name: str) -> np.ndarray | None:
     """Which features are of one type: by default the genes, if there are any. None means all."""
-    node = group.get("features/feature_type")
-    kinds = as_text(node.array().read_all()) if node else np.array([], object)
     matching = kinds == (wanted or _GENES)
     if wanted not in (None, "all") and not matching.any():
         raise DatasetNotFoundError(
-            f"{group.name} has no features of the type {wanted!r}; "
+            f"{name} has no features of the type {wanted!r}; "
             f"it has {listing(map(repr, [*dict.fromkeys(kinds), 'all']))}"
         )
     return np.flatnonzero(matching) if matching.any() and not matching.all() else None
@@ -166,7 +164,9 @@ def tenx(root: Node, dataset: str | None) -> Variable | None:
         group.name, (cells, genes), True, *arrays(group, "data", "indices", "indptr")
     )
     names = index("var", genes, group.get("features/name"), group.child("gene_names"))
-    if (columns := _of_type(group, dataset if typed else None)) is not None:
+    node = group.get("features/feature_type")
+    kinds = as_text(node.array().read_all()) if node else np.array([], object)
+    if (columns := of_type(kinds, dataset if typed else None, group.name)) is not None:
         names = [replace(each, values=each.load()[columns]) for each in names]
     coords = index("obs", cells, group.child("barcodes")) + names
     return Variable(values, DIMS, (0,), coords, columns=columns)

@@ -11,6 +11,7 @@ from . import cells, cf, frames, hdfstore, instruments, matlab, objects
 from .foreign import is_a
 from .item import NO_ROLES, Format, Item, Roles
 from .lookup import DatasetNotFoundError
+from .market import TenxFolder
 from .variable import Variable
 
 
@@ -80,6 +81,7 @@ FORMATS: dict[str, Format] = {
     "HyperSpy": Convention(instruments.hyperspy),
     "NeXus": Convention(instruments.nexus),
     "CF": Convention(cf.any_array, in_groups=False),
+    "10x folder": TenxFolder(),
     "pandas": Objects("pandas DataFrame", frames.pandas_frame),
     "pandas column": Objects("pandas Series", frames.pandas_series),
     "Polars": Objects("polars DataFrame", frames.arrow_frame),

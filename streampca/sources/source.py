@@ -175,6 +175,10 @@ class Source(ABC):
     def graph(self) -> dict[Hashable, object]:
         return {}
 
+    def narrowed(self, columns: np.ndarray) -> "Source | None":
+        """A source whose blocks have only these rising columns, if that spares any reading."""
+        return None
+
     def position(self, row: int) -> int:
         """How many of the samples in use come before a stored row."""
         return row if self.chosen is None else count_before(self.chosen, row)

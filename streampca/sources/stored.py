@@ -16,6 +16,8 @@ from ..storage.arrays import ReadCounts, Session
 from ..storage.memory import MemoryArray
 from ..storage.parts import DensePart, Limits, Part
 from .combining.beside import members_of
+from .combining.narrowing import narrowed
+from .combining.reindexed import ReindexedPart
 from .decoded import DecodedPart
 from .source import Inputs, Source, Span
 
@@ -27,6 +29,10 @@ PLAIN_ROUNDING |= dict.fromkeys(map(np.dtype, np.typecodes["AllInteger"]), 0.0)
 @dataclass(eq=False, repr=False)
 class StoredSource(Source):
     """One or more parts, one after another."""
+
+    read_columns: np.ndarray | None = (
+        None  # those that `blocks` gives, in a source that was narrowed
+    )
 
     def __post_init__(self) -> None:
         parts, more = self.parts, len(self.parts) - 1
@@ -59,6 +65,10 @@ class StoredSource(Source):
         spans = itertools.pairwise(source.offsets)
         rows = [np.arange(*s) if c is None else s[0] + c for c, s in zip(own, spans, strict=True)]
         return source.with_rows(np.concatenate(rows))
+
+    def narrowed(self, columns: np.ndarray) -> Source | None:
+        spares = not self.in_memory and any(narrowed(p, columns) for p in self._distinct_parts)
+        return self.changed(read_columns=columns) if spares else None
 
     def fingerprint(self) -> Iterator[object]:
         yield self.shape, self.feature_shape, self.chosen
@@ -106,11 +116,14 @@ class StoredSource(Source):
             def wanted(first: int, last: int, offset: int = offset) -> int:
                 return self.position(offset + last) - self.position(offset + first)
 
+            if (columns := self.read_columns) is not None:
+                part = narrowed(part, columns) or ReindexedPart(part, None, columns)
             # Before, in case this process cannot see the files; after, in case they changed.
             part.arrays[0].verify()
             with Session(space, tally) as session:
                 for first, data in part.blocks(start, stop, limits, session, wanted):
                     if len(block := self.in_use(data, part.name, first, offset)):
+                        block.columns = columns
                         yield block
             for array in part.arrays:
                 array.verify()

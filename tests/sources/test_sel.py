@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 from reference import assert_accurate
 
 import streampca
+from streampca.passes.identity import digest
 from streampca.sources.cursor import values_of
 
 
@@ -71,3 +72,16 @@ def test_cells_by_name():
     for solver in ("covariance", "gram"):
         pca = streampca.fit(adata, 2, sel={"obs": names, "var": genes}, solver=solver)
         assert_accurate(pca, adata[names, genes].X)
+
+
+def test_each_choice_has_its_own_identity(air):
+    adata = cells(30, 8)
+    sources = [streampca.open(air[0], sel={"lev": lev}) for lev in (500, 850, 500)]
+    sources += [streampca.open(adata, sel={"var": genes}) for genes in (["g1"], ["g2"])]
+    first, other, again, *sparse = (digest(source.fingerprint()) for source in sources)
+    assert first == again != other and sparse[0] != sparse[1]
+
+
+def test_ids_must_name_something():
+    with pytest.raises(streampca.OptionError, match="ids names 'id'"):
+        streampca.open(data(9, 3), ids="id")

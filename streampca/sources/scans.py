@@ -86,8 +86,13 @@ class RowScan:
     def blocks(
         self, span: Span, limits: Limits, space: Workspace, tally: ReadCounts, inputs: Inputs = ()
     ) -> Blocks:
-        stored = self.source.blocks(span, limits, space, tally, inputs)
-        return self._prepared(stored, limits, space) if self.sides or self.steps else stored
+        scan, columns = self, self.steps.columns
+        if columns is not None and not self.steps.needs_whole_rows and (columns >= 0).all():
+            needed, places = np.unique(columns, return_inverse=True)
+            if narrow := self.source.narrowed(needed):  # which leaves the others' chunks unread
+                scan = replace(self, source=narrow, steps=replace(self.steps, columns=places))
+        stored = scan.source.blocks(span, limits, space, tally, inputs)
+        return scan._prepared(stored, limits, space) if self.sides or self.steps else stored
 
     def _prepared(self, stored: Blocks, limits: Limits, space: Workspace) -> Blocks:
         with closing(stored), ExitStack() as stack:

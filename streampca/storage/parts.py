@@ -18,8 +18,10 @@ from ..kernels.dense import row_slices
 from ..sizes import ceil_div, format_size
 from .arrays import Boundaries, Box, Session, StoredArray, cut, extent, largest_step
 
-Wanted = Callable[[int, int], bool]  # whether any row in a range is in use
+Wanted = Callable[[int, int], int]  # how many rows of a range are in use
 Rows = range | np.ndarray  # rising
+# A read is split to skip chunks, but into more than a few only where each split spares enough.
+FEW_READS, SKIPPED_BYTES = 32, 2**15
 SELECTION_BYTES = 32  # for each row, while a mask is turned into chosen rows
 
 
@@ -70,9 +72,31 @@ class Part(ABC):
     sparse = False
 
     @property
-    @abstractmethod
+    def inner(self) -> Sequence["Part"]:
+        """The parts that this one is made from. One that has none says what its `arrays` are."""
+        return ()
+
+    def layers(self) -> Iterator["Part"]:
+        """This part and all those within it."""
+        yield self
+        for part in self.inner:
+            yield from part.layers()
+
+    @property
     def arrays(self) -> Sequence[StoredArray]:
-        """The stored arrays, with the one that holds the values first."""
+        """The stored arrays, with one that holds values first."""
+        return [array for part in self.inner for array in part.arrays]
+
+    @property
+    def orientation(self) -> tuple[object, object]:
+        """Which way the innermost part lies, for a checkpoint's identity."""
+        if self.inner:
+            return self.inner[0].orientation
+        return getattr(self, "row_axes", None), getattr(self, "by_rows", None)
+
+    def arrangement(self) -> Iterator[object]:
+        """How it is made from its `inner` parts, for a checkpoint's identity."""
+        yield from ()
 
     @property
     @abstractmethod
@@ -94,7 +118,7 @@ class Part(ABC):
 
     @property
     def stored_values(self) -> int:
-        return math.prod(self.arrays[0].shape)
+        return sum(part.stored_values for part in self.inner) or self.arrays[0].stored_values
 
     def written_rows(self) -> np.ndarray | None:
         """A mask of the samples that have at least one chunk, or None if all have."""
@@ -186,12 +210,25 @@ class DensePart(Part):
         chosen = dict(zip(axes, parts, strict=True))
         return tuple(chosen.get(axis, whole) for axis, whole in enumerate(self.array.everything))
 
+    def _in_use(self, start: int, stop: int, wanted: Wanted) -> list[tuple[int, int]]:
+        """A band without its chunks that hold no row in use."""
+        count, step, runs = wanted(start, stop), self.edges.step, [(start, start)]
+        chunked = step > 1 or any(len(self.array.chunk_grid[a]) > 2 for a in self.row_axes)
+        if not chunked or count in (0, stop - start):
+            return [(start, stop)] if count else []
+        small = step * self.shape[1] * self.dtype.itemsize < SKIPPED_BYTES
+        for first, last in self.edges.bands(start, stop, step):
+            if wanted(first, last):
+                runs.append((runs.pop()[0] if runs[-1][1] == first else first, last))
+            if small and len(runs) > FEW_READS:
+                return [(start, stop)]
+        return [(first, last) for first, last in runs if first < last]
+
     def blocks(
         self, start: int, stop: int, limits: Limits, session: Session, wanted: Wanted
     ) -> Iterator[tuple[int, Matrix]]:
-        for first, last in self.edges.bands(start, stop, limits.band_rows):
-            if not wanted(first, last):
-                continue
+        bands = self.edges.bands(start, stop, limits.band_rows)
+        for first, last in (run for band in bands for run in self._in_use(*band, wanted)):
             for rows in boxes(self._row_shape, first, last):
                 box, absent = self._across(self.row_axes, rows), session.tally.absent_chunks
                 values = self.array.read(box, session)

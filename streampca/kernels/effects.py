@@ -83,28 +83,38 @@ class Terms(NamedTuple):
         entries = np.ones(rows) * weights, self.places, np.arange(rows + 1)
         return csr_array(entries, shape=(rows, count))
 
+    def matrix(self, columns: Array) -> Matrix:
+        """With the first of some columns spread over the groups."""
+        if isinstance(left := self.indicator(columns[:, 0]), np.ndarray):
+            return np.hstack([left, columns[:, 1:]])
+        from scipy.sparse import hstack
 
-def beside(left: Matrix, right: Array) -> Matrix:
-    if isinstance(left, np.ndarray):
-        return np.hstack([left, right])
-    from scipy.sparse import hstack
-
-    return hstack([left, right], format="csr")
+        return hstack([left, columns[:, 1:]], format="csr")
 
 
 def subtract_fit(
-    data: Array, shift: Array, terms: Matrix, fit: Matrix, coefficients: Array, space: Workspace
+    data: Array, shift: Array, own: Terms, fit: Array | None, coefficients: Array, space: Workspace
 ) -> Array:
-    """data - shift - terms @ coefficients. With `fit`, the coefficients are first set to
-    fit @ (data - shift)."""
-    out = space.buffer("residuals", data.shape)
-    for columns in dense.row_slices(data.shape[1], max(64, STRIP_VALUES // len(data))):
-        strip = space.buffer("strip of residuals", (len(data), columns.stop - columns.start))
-        np.copyto(strip, data[:, columns])
-        strip -= shift[columns]
-        if fit is not None:
-            coefficients[:, columns] = fit @ strip
-        np.subtract(strip, terms @ coefficients[:, columns], out=out[:, columns])
+    """data - shift - its group's coefficients - its covariates @ the other coefficients.
+
+    With `fit`, the coefficients, which must be zero, are first found: as the sums of the rows,
+    less `shift`, times its first column for their groups and times the others for the covariates.
+    """
+    out, strip = space.buffer("residuals", data.shape), max(64, STRIP_VALUES // len(data))
+    terms = np.column_stack([np.ones(len(data)), own.covariates])
+    if space.compiled and data.dtype in (np.float32, np.float64) and data.flags.c_contiguous:
+        from . import effect_loops
+
+        factors = np.ascontiguousarray(terms[:, :0] if fit is None else fit)
+        given = dense.read_only(data), np.array(shift), own.places, np.ascontiguousarray(terms)
+        effect_loops.subtract_fit(*given, factors, coefficients, strip, out)
+        return out
+    fitted, sums = own.matrix(terms), None if fit is None else own.matrix(fit).T
+    for columns in dense.row_slices(data.shape[1], strip):
+        values = data[:, columns] - shift[columns]
+        if sums is not None:
+            coefficients[:, columns] = sums @ values
+        np.subtract(values, fitted @ coefficients[:, columns], out=out[:, columns])
     return out
 
 
@@ -129,9 +139,8 @@ class Effects:
         names = ("shift", "offsets", "slopes", "explained")
         return replace(self, **{name: change(getattr(self, name)) for name in names})
 
-    def _terms(self, block: Block) -> tuple[Matrix, Array]:
+    def _terms(self, block: Block) -> tuple[Terms, Array]:
         own = Terms.of(block)
-        terms = beside(own.indicator(), own.covariates - self.origin)
         offsets = self.offsets[own.groups]
         if (unknown := np.isnan(offsets).all(axis=1)).any():
             counted = True if block.weights is None else block.weights > 0
@@ -141,12 +150,14 @@ class Effects:
                     f"{block.place(int(rows.argmax()))} is in a group of which the model has used "
                     "no sample; leave it out with `samples`"
                 )
-        return terms, np.vstack([np.nan_to_num(offsets), self.slopes])
+        coefficients = np.ascontiguousarray(np.vstack([np.nan_to_num(offsets), self.slopes]))
+        return own._replace(covariates=own.covariates - self.origin), coefficients
 
     def residuals(self, block: Block, space: Workspace) -> Array:
         terms, coefficients = self._terms(block)
         return subtract_fit(block.data, self.shift, terms, None, coefficients, space)
 
     def fitted(self, block: Block) -> Array:
-        terms, coefficients = self._terms(block)
-        return terms @ coefficients + self.shift
+        own, coefficients = self._terms(block)
+        offsets, slopes = np.split(coefficients, [len(own.groups)])
+        return offsets[own.places] + own.covariates @ slopes + self.shift

@@ -69,6 +69,17 @@ def _index(coordinate: Coordinate) -> Data:
         return variable.to_index()
 
 
+def _typed(label: Data, index: Data) -> Data:
+    """Text, as a command line gives it, stands for a number along a numeric coordinate."""
+    if isinstance(label, slice):
+        return slice(_typed(label.start, index), _typed(label.stop, index), label.step)
+    if isinstance(label, list):
+        return [_typed(each, index) for each in label]
+    if not isinstance(label, str) or index.dtype.kind not in "iuf":
+        return label
+    return int(label) if label.isdigit() else float(label)
+
+
 def _between(index: Data, label: slice, name: str) -> np.ndarray:
     every = np.arange(len(index))
     falls = index.is_monotonic_decreasing and not index.is_monotonic_increasing
@@ -108,6 +119,7 @@ class Chooser:
                 raise ValueError("give the labels to keep, not a labelled mask")
             label = np.asarray(label)
         label = label[()] if isinstance(label, np.ndarray) else label
+        label = _typed(label, index)
         found: list[int | np.ndarray]
         if isinstance(label, slice):
             found = [_between(index, label, name)]

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..kernels import dense
 from ..kernels.blocks import Block
-from ..kernels.effects import Effects, Terms, beside, group_codes, subtract_fit
+from ..kernels.effects import Effects, Terms, group_codes, subtract_fit
 from ..kernels.workspace import Workspace
 from .moments import unset
 
@@ -68,12 +68,13 @@ class LeastSquares:
         # Rounding must not tilt a faint direction towards the groups' means.
         basis = basis[:, :rank] / roots
         basis = np.linalg.qr(roots * (basis - (averaging.T @ basis)[design.places]))[0]
-        fit, terms = beside(averaging, basis * roots).T, beside(design.indicator(), basis / roots)
-        found = np.empty((terms.shape[1], len(self.shift)))
-        found[:, :count] = fit @ covariates
-        residuals = subtract_fit(
-            block.data, self.shift[count:], terms, fit, found[:, count:], space
+        fit = np.column_stack([weights / totals[design.places], basis * roots])
+        terms, found = (
+            design._replace(covariates=basis / roots),
+            np.zeros((len(totals) + rank, block.data.shape[1])),
         )
+        residuals = subtract_fit(block.data, self.shift[count:], terms, fit, found, space)
+        found = np.hstack([design.matrix(fit).T @ covariates, found])
         return residuals, self._join(design.groups, totals, *np.split(found, [len(totals)]))
 
     def _join(self, groups: Array, weights: Array, means: Array, factor: Array) -> Array:

@@ -81,7 +81,9 @@ def test_a_denoising_job():
 
 def test_a_table_with_named_columns():
     values, year = planted(90, 4), 2000 + np.arange(90) % 3
-    table = pd.DataFrame(values, columns=list("abcd")).assign(year=year, w=1 + year % 2, id=range(90))
+    table = pd.DataFrame(values, columns=list("abcd")).assign(
+        year=year, w=1 + year % 2, id=range(90)
+    )
     table.to_csv("t.csv", index=False)
     run("fit t.csv --ids id --groups year --sample-weight w -o m.h5")
     rows = np.repeat(range(90), table.w)

@@ -9,6 +9,7 @@ from ..options import Data
 from ..storage.nodes import Node
 from . import cells, cf, frames, hdfstore, instruments, matlab, objects
 from .foreign import is_a
+from .genotypes import plink, vcf_zarr
 from .item import NO_ROLES, Format, Item, Roles
 from .lookup import DatasetNotFoundError
 from .variable import Variable
@@ -72,6 +73,8 @@ def find_variable(
 
 FORMATS: dict[str, Format] = {
     "NumPy": Objects("numpy ndarray", objects.numpy_array),
+    "PLINK": plink.Plink(),
+    "VCF-Zarr": Convention(vcf_zarr.variable),
     "AnnData file": Convention(cells.anndata),
     "10x": Convention(cells.tenx),
     "loom": Convention(cells.loom),

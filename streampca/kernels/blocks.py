@@ -8,9 +8,10 @@ import numpy as np
 
 from ..errors import DataError
 from . import dense, sparse
+from .calls import Calls
 from .workspace import Array, Workspace, quiet
 
-Matrix: TypeAlias = Any  # a 2-D ndarray or a canonical scipy.sparse.csr_array
+Matrix: TypeAlias = Any  # a 2-D ndarray, a canonical scipy.sparse.csr_array, or `Calls`
 
 DENSE_PIECE = 2**20  # values of a sparse block that are filled in at a time
 
@@ -97,6 +98,11 @@ def is_dense(data: Matrix) -> bool:
     return isinstance(data, np.ndarray)
 
 
+def is_packed(data: Matrix) -> bool:
+    """Only blocks of features are, so no summary meets one."""
+    return isinstance(data, Calls)
+
+
 def _plain(data: Array, space: Workspace) -> Array:
     """As native floats where the compiled kernels are at hand, which convert faster than NumPy."""
     if not space.tiled:
@@ -126,7 +132,7 @@ def as_matrix(data: Matrix, where: str) -> Matrix:
 
 
 def stored_values(data: Matrix) -> Array:
-    return data if is_dense(data) else data.data
+    return data if is_dense(data) else data.values if is_packed(data) else data.data
 
 
 def nbytes(data: Matrix) -> int:
@@ -151,11 +157,15 @@ def find(data: Matrix, flagged: Array) -> tuple[int, int]:
 
 def map_values(data: Matrix, function: Callable[[Array], Array]) -> Matrix:
     """Apply an elementwise function that keeps zero at zero."""
+    if is_packed(data):
+        return replace(data, values=function(data.values))
     return function(data) if is_dense(data) else sparse.with_data(data, function(data.data))
 
 
 def take_columns(data: Matrix, columns: Array) -> Matrix:
-    return data.take(columns, axis=1) if is_dense(data) else sparse.canonical(data[:, columns])
+    if is_dense(data) or is_packed(data):
+        return data.take(columns, axis=1)
+    return sparse.canonical(data[:, columns])
 
 
 def with_columns(data: Matrix, columns: Array, values: Array) -> Matrix:

@@ -98,7 +98,7 @@ def _add_narrow_scatter(out: Array, block: Array, shift: Array, space: Workspace
     return Groups(weights, np.concatenate([groups.means.reshape(-1, width), block[whole:] - shift]))
 
 
-def _strip(space: Workspace, dtype: np.dtype) -> Array:
+def strip_buffer(space: Workspace, dtype: np.dtype) -> Array:
     strip = space.buffer("strip", (SLAB_ROWS, SLAB_ROWS + CACHE_LINE // dtype.itemsize), dtype)
     strip.fill(0)  # tiles read past the data, and stale denormals there would be slow
     return strip
@@ -110,7 +110,7 @@ def _scores(
     out = space.buffer("scores", (len(block), basis.shape[1]))
 
     def work(own: Workspace, member: int, members: int) -> None:
-        rows, strip = share_of(len(block), member, members), _strip(own, basis.dtype)
+        rows, strip = share_of(len(block), member, members), strip_buffer(own, basis.dtype)
         out[rows] = 0
         dense_loops.add_scores(out[rows], block[rows], roots[rows], shift, mean, basis, strip)
 
@@ -141,7 +141,7 @@ def add_product(
         scores = dense.padded(_scores(block, roots, shift, mean, basis, space), basis.dtype)
 
     def work(own: Workspace, member: int, members: int) -> None:
-        columns, strip = share_of(width, member, members), _strip(own, basis.dtype)
+        columns, strip = share_of(width, member, members), strip_buffer(own, basis.dtype)
         dense_loops.add_loadings(
             out, sums, block, roots, shift, mean, scores, strip, columns.start, columns.stop
         )

@@ -45,6 +45,7 @@ class Demand:
     rows: int = 256  # in a block, for its products to be efficient
     single_lane: bool = False
     tiled: bool = False  # whether `per_value` is spared where our tiles do the products
+    packed: bool = False  # whether blocks are packed calls, which take `per_value` alone
 
     def peak(self, budget: Budget) -> int:
         """The most memory at any time: during the pass, or in the solve after it."""
@@ -116,6 +117,8 @@ class _Sizing:
         source, demand = self.source, self.demand
         if source.sparse:
             per_value: float = SPARSE_ENTRY_BYTES
+        elif demand.packed:
+            per_value = demand.per_value
         else:
             floats = source.dtype.kind == "f"
             gaps = (2 + max(4, source.dtype.itemsize)) * floats  # masks and a copy

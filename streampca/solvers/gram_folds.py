@@ -1,30 +1,45 @@
-"""What the Gram solver does with each block of features."""
+"""What the Gram solver, and Krylov on the samples' side, do with each block of features."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from ..errors import GapError
-from ..kernels import blocks, dense
-from ..kernels.blocks import Block
-from ..kernels.workspace import Workspace, quiet
+from ..kernels import blocks, calls, dense
+from ..kernels.blocks import Block, Matrix
+from ..kernels.workspace import Workspace, aligned, quiet
 from ..options import ModelOptions
 from ..summaries.accumulator import Accumulator
 from ..summaries.audit import Float32Trial
 from ..summaries.covariance import Covariance
 from ..summaries.moments import Moments, mean_weight
-from .scaling import Scaling
+from .scaling import Scaling, feature_scale
 
 Array = np.ndarray
+
+
+def stays_packed(options: ModelOptions, weighted: bool) -> bool:
+    """Whether packed calls are standardised through their four values, without being expanded."""
+    return not (weighted or options.clip)
+
+
+def _means(data: Array, gaps: Array, weights: Array | None) -> Array:
+    """Of the values that each row has; exactly the value, where there is only one."""
+    counted = ~gaps if weights is None else ~gaps & (weights > 0)
+    shift = np.nan_to_num(data[np.arange(len(data)), counted.argmax(axis=1)].astype(np.float64))
+    weights = dense.weights_or_ones(weights, data.shape[1])
+    totals = counted @ weights
+    return shift + np.where(counted, data - shift[:, None], 0) @ weights / (totals + (totals == 0))
 
 
 @dataclass(eq=False)
 class Standardiser:
     """Turns a block of features into columns of the scaled space.
 
-    A block holds all of its features' samples, so it settles their moments by itself. Only gaps,
-    and the bounds for clipping, need a `known` scaling from an earlier pass.
+    A block holds all of its features' samples, so it settles their moments, and fills their gaps,
+    by itself. Only dropping gaps, and clipping, need a `known` scaling from an earlier pass.
     """
 
     options: ModelOptions
@@ -33,47 +48,88 @@ class Standardiser:
     weights: Array | None = None
     known: Scaling | None = None
 
-    def __call__(self, block: Block, space: Workspace) -> tuple[Array, Array]:
+    def pieces(self, block: Block) -> Iterator[Block]:
+        whole = stays_packed(self.options, self.weights is not None)
+        return iter([block]) if whole else block.dense_pieces()
+
+    def __call__(self, block: Block, space: Workspace) -> tuple[Matrix, Array]:
         """Scaled values (features × samples); rows of shift, remainder, squares and presence."""
         at = slice(block.position, block.position + len(block))
-        data = block.data if self.kept is None else block.data[:, self.kept]
-        if self.known and self.known.bounds is not None:
-            data = np.clip(data, *self.known.bounds[:, at, None])
+        if self.kept is not None:
+            block = block.with_data(blocks.take_columns(block.data, self.kept))
+        packed = blocks.is_packed(block.data)
+        # Of packed calls, `values` are the four that each variant's codes stand for.
+        values, moments = self._packed(block.data, at) if packed else self._dense(block, at, space)
+        mean = moments[0] + moments[1]
+        if not self.options.center:
+            roots = np.sqrt(dense.weights_or_ones(self.weights, values.shape[1]))
+            values += np.outer(mean, roots)
+        multiplier = None if self.factor is None else self.factor[at]
+        if self.known:
+            multiplier = self.known.multiplier[at]
+        elif self.options.scale:
+            weight = block.data.shape[1] if self.weights is None else self.weights.sum()
+            divisor = Moments(weight=weight, mean_weight=mean_weight(self.weights)).divisor
+            with quiet():
+                var = moments[2] / np.maximum(divisor(self.options.ddof), 1e-300)
+            scale = feature_scale(self.options.scale, mean, var)
+            multiplier = (1 if multiplier is None else multiplier) / scale
+        if multiplier is not None:
+            values *= multiplier[:, None]
+        return replace(block.data, values=values) if packed else values, moments
+
+    def _present(self, at: slice, any_value: Array, any_gap: Array) -> Array:
+        present = self.known.used[at] if self.known else any_value
+        if self.options.missing != "mean" and (present & any_gap).any():
+            raise GapError("the gaps need a survey")
+        return present
+
+    def _packed(self, data: calls.Calls, at: slice) -> tuple[Array, Array]:
+        counts, shift, remainder, centred = data.moments()
+        called = counts.sum(axis=1)
+        present = self._present(at, called > 0, called < data.width)
+        moments = np.array([shift, remainder, (counts * centred**2).sum(axis=1), present])
+        return centred * present[:, None], moments * present
+
+    def _dense(self, block: Block, at: slice, space: Workspace) -> tuple[Array, Array]:
+        data = block.data
         present = self.known.used[at] if self.known else np.ones(len(data), bool)
         if not blocks.all_finite(data):
-            gaps = replace(block, data=data).gaps()
-            present = present if self.known else ~gaps.all(axis=1)
-            if gaps[present].any():
-                raise GapError("the gaps need a survey")
+            gaps = block.gaps()
+            present = self._present(at, ~gaps.all(axis=1), gaps.any(axis=1))
+            if self.options.missing == "mean":
+                fill = self.known.mean[at] if self.known else _means(data, gaps, self.weights)
+                data = np.where(gaps, fill[:, None], data)
+        if self.known and self.known.bounds is not None:
+            data = np.clip(data, *self.known.bounds[:, at, None])
         if not present.all():
             data = np.where(present[:, None], data, 0)
         first = 0 if self.weights is None else np.argmax(self.weights > 0)
         shift = data[:, first].astype(np.float64)
         values, groups = dense.centre(data.T, self.weights, shift, space)
-        squares, remainder = dense.squares(values), groups.means[0]
-        if not self.options.center:
-            roots = np.sqrt(dense.weights_or_ones(self.weights, len(values)))
-            values += np.outer(roots, shift + remainder)
-        multiplier = None if self.factor is None else self.factor[at]
-        if self.known:
-            multiplier = self.known.multiplier[at]
-        elif self.options.scale:
-            moments = Moments(weight=groups.weights[0], mean_weight=mean_weight(self.weights))
-            with quiet():
-                spread = np.sqrt(squares / np.maximum(moments.divisor(self.options.ddof), 1e-300))
-            multiplier = (1 if multiplier is None else multiplier) / np.where(spread > 0, spread, 1)
-        if multiplier is not None:
-            values *= multiplier
-        return values.T, np.array([shift, remainder, squares, present])
+        return values.T, np.array([shift, groups.means[0], dense.squares(values), present])
+
+
+def without_values(block: Block, unseen: Array | None) -> Array:
+    """Which of the `unseen` samples (None for all) have no value in a block of features."""
+    unseen = np.arange(block.data.shape[1]) if unseen is None else unseen
+    for rows in dense.row_slices(len(block), 2**16 // max(1, len(unseen))) if len(unseen) else ():
+        values = blocks.to_dense(blocks.take_columns(block.data[rows], unseen))
+        if not len(unseen := unseen[np.isnan(values).all(axis=0)]):
+            break
+    return unseen
 
 
 @dataclass(eq=False)
 class Columns:
-    """Each feature's moments, and either the Gram matrix or the products with `left` vectors."""
+    """Each feature's moments, and the Gram matrix, or its `product` with the `left` vectors, or
+    the features' `loadings` on them. Where gaps are filled, `unseen` samples have no value."""
 
     gram: Accumulator | None = None
     pieces: tuple[Array, ...] = ()
     loadings: tuple[Array, ...] = ()
+    product: Array | None = None
+    unseen: Array | None = None
 
     def __post_init__(self) -> None:
         self.standardise: Standardiser | None = None
@@ -81,13 +137,28 @@ class Columns:
 
     def update(self, block: Block, space: Workspace) -> None:
         assert self.standardise
-        values, moments = self.standardise(block, space)
-        self.pieces += (moments,)
+        if self.standardise.options.missing == "mean" and not self.standardise.known:
+            self.unseen = without_values(block, self.unseen)
+        for piece in self.standardise.pieces(block):
+            values, moments = self.standardise(piece, space)
+            self.pieces += (moments,)
+            # The products have buffers of their own, since `values` lies in those of `space`.
+            self._multiply(replace(piece, data=values, columns=None), space.inner)
+
+    def _multiply(self, block: Block, space: Workspace) -> None:
         if self.gram:
-            # The product has buffers of its own, since `values` lies in those of `space`.
-            self.gram.update(replace(block, data=values, columns=None), space.inner)
-        else:
-            self.loadings += (values @ self.left,)
+            for piece in block.dense_pieces():
+                self.gram.update(piece, space)
+            return
+        assert self.left is not None
+        values = calls.in_precision(block.data, self.left.dtype)
+        with quiet():
+            loadings = calls.times(values, self.left, space)
+            if self.product is None:
+                self.loadings += (loadings,)
+            else:
+                loadings = dense.padded(loadings, self.left.dtype)
+                calls.add_transposed_times(self.product, values, loadings, space)
 
     def finish(self, space: Workspace) -> None:
         self.standardise = self.left = None
@@ -98,13 +169,21 @@ class Columns:
         self.pieces, self.loadings = self.pieces + other.pieces, self.loadings + other.loadings
         if self.gram and other.gram:
             self.gram.merge(other.gram)
+        if self.product is not None:
+            self.product += other.product
+        if other.unseen is not None:
+            mine = other.unseen if self.unseen is None else self.unseen
+            self.unseen = np.intersect1d(mine, other.unseen)
 
 
 def new_columns(
-    standardise: Standardiser, trial: Float32Trial | None, left: Array | None
+    standardise: Standardiser, trial: Float32Trial | None, left: Array | None, product: int
 ) -> Columns:
+    """`left` is `padded`, and `product` counts its vectors if the Gram matrix is to be applied."""
     fold = Columns(Accumulator(Covariance(trial=trial)) if left is None else None)
     fold.standardise, fold.left = standardise, left
+    if left is not None and product:
+        fold.product = aligned((len(left), product))
     return fold
 
 

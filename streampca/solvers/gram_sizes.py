@@ -7,7 +7,7 @@ from ..errors import MemoryLimitError, OptionError
 from ..kernels import dense
 from ..passes.budgets import Demand, choose_budget, decodings, too_little_memory
 from ..passes.tasks import Budget
-from ..sizes import ceil_div
+from ..sizes import ceil_div, round_up
 from ..sources.lazy import LazySource
 from ..sources.scans import RowScan
 from ..sources.source import Source
@@ -19,8 +19,7 @@ from .job import Estimate, Problem, eigen_seconds
 
 def transposed_source(problem: Problem) -> Source | None:
     source, chosen = problem.source, problem.features.chosen
-    whole_rows = problem.scan.steps.needs_whole_rows or problem.options.missing == "mean"
-    if whole_rows or len(source.parts) > 1:
+    if problem.scan.steps.needs_whole_rows or len(source.parts) > 1:
         return None
     return source.transposed() if chosen is None else source.transposed().select(chosen)
 
@@ -32,13 +31,13 @@ def estimate(problem: Problem) -> Estimate:
         raise OptionError(
             'solver="gram" needs the number of rows; call the Dask array\'s compute_chunk_sizes()'
         )
-    results = 8 * width * (count + 8)
+    results = 8 * width * (round_up(count, 8) + 4)
     work = rows**2 * width
     demand = Demand(
         seconds=work * costs.BLAS_PRODUCT + 4 * costs.SWEEP * rows * width,
         state=8 * rows**2,
         scratch=covariance.scratch_bytes(rows),
-        per_value=20,
+        per_value=20 + 16 * (problem.options.missing == "mean"),
         shared=results,
         solve=max(covariance.solve_bytes(rows, count, 0), 4 * results + problem.model_bytes // 2),
     )
@@ -68,7 +67,7 @@ def _gathering(
     rows, width, source, machine = problem.rows, problem.width, problem.source, problem.machine
     block = min(width, max(dense.SLAB_ROWS, 2**19 // rows))
     whole = source.stored_values * source.dtype.itemsize if isinstance(source, LazySource) else 0
-    scratch = demand.scratch + 20 * block * rows + whole
+    scratch = demand.scratch + int(demand.per_value) * block * rows + whole
     demand = replace(demand, scratch=scratch, per_value=0, rows=1, single_lane=True)
     budget = choose_budget(problem.scan, demand, machine, what)
     lanes = machine.total_threads if machine.client and not whole else 1

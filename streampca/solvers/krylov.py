@@ -1,4 +1,8 @@
-"""Block Krylov on the scatter, one pass a step, until the residuals meet the promise."""
+"""Block Krylov, one pass a step, until the residuals meet the promise.
+
+It works on the scatter, by blocks of rows, or on the samples' side: on the Gram matrix, which has
+the same eigenvalues, by blocks of features.
+"""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,12 +13,15 @@ from ..kernels import dense
 from ..kernels.eigen import Ritz, Subspace, orthonormal
 from ..kernels.workspace import quiet
 from ..passes.budgets import too_little_memory
+from ..storage.parts import Limits
 from ..summaries.accumulator import Accumulator
 from ..summaries.audit import TOLERANCE, in_float32_range
 from ..summaries.product import Product
+from .feature_passes import FeaturePasses, by_features
+from .gram_sizes import transposed_source
 from .job import Job, Solution
 from .krylov_sizes import estimate as estimate
-from .krylov_sizes import needs_survey
+from .krylov_sizes import estimate_for_side, needs_survey, on_samples_side
 from .scaling import Scaling
 from .spectrum import Spectrum, wanted
 
@@ -39,11 +46,12 @@ class State:
     fresh: int = 0  # steps since the basis was last begun anew
 
 
-class _Operator:
+class _Scatter:
     """The scatter in the scaled space, applied by a pass."""
 
     def __init__(self, job: Job) -> None:
         self.job, problem = job, job.problem
+        self.size, self.named = problem.width, job.named
         self.scaling: Scaling | None = job.survey() if needs_survey(problem) else None
         known = job.unclipped or self.scaling
         multiplier = known.multiplier if known else problem.factor
@@ -78,23 +86,38 @@ class _Operator:
         return self._product(data, block)
 
 
-def _start(job: Job, operator: _Operator, rng: np.random.Generator) -> State:
+class _Gram:
+    """The Gram matrix in the scaled space, applied by a pass."""
+
+    def __init__(self, passes: FeaturePasses) -> None:
+        self.passes, self.size, self.named = passes, passes.rows, passes.named
+        self.scaling: Scaling | None = None
+
+    def __call__(self, block: Array, single: bool, step: int) -> Array:
+        left = dense.padded(block.T, np.float32 if single else np.float64)
+        fold, self.scaling = self.passes.run(f"step {step}", None, left, len(block))
+        assert fold.product is not None
+        return np.ascontiguousarray(fold.product.T)
+
+
+def _start(job: Job, operator: _Scatter | _Gram, rng: np.random.Generator) -> State:
     """Random directions, sharpened on a sample where the data is large enough for that to pay.
 
     Some randomness is put back, since a sample knows nothing of what only other rows hold.
     """
-    problem, (rows, capacity) = job.problem, job.estimate.sizes
+    problem, size = job.problem, operator.size
+    rows, capacity = (min(size, each) for each in job.estimate.sizes[:2])
     single = problem.float32_allowed and job.estimate.budget.large and not problem.source.sparse
-    subspace = Subspace.empty(capacity, problem.width)
+    subspace = Subspace.empty(capacity, size)
 
     def random() -> Array:
-        return rng.standard_normal((rows, problem.width), np.float32) / np.sqrt(problem.width)
+        return rng.standard_normal((rows, size), np.float32) / np.sqrt(size)
 
     block = random()
     start, stop = problem.source.extent
     bands = (stop - start) / (problem.source.band_rows if problem.source.parts else 1)
     can_sample = SAMPLE_SHARE * problem.rows >= 4 * rows and bands >= 2 / SAMPLE_SHARE
-    if job.estimate.budget.large and can_sample:
+    if job.estimate.budget.large and can_sample and isinstance(operator, _Scatter):
         for _ in range(SAMPLE_STEPS):
             product = operator.on_sample(block, single)
             block = block if product is None else orthonormal(product, subspace.basis[:0], rng)
@@ -120,10 +143,10 @@ def _begin_anew(state: State, block: Array, rng: np.random.Generator) -> None:
 
 def _grow(job: Job, state: State, count: int) -> None:
     """Make room for a share of the variance that takes more components than were planned for."""
-    old, width = state.subspace, job.problem.width
+    old, width = state.subspace, state.subspace.basis.shape[1]
     capacity = min(width, 3 * count + 2 * len(state.block))
     needed = job.estimate.memory - job.estimate.budget.cache_bytes
-    needed += 8 * (width + 3 * capacity) * capacity + 24 * width * count
+    needed += 8 * (width + 3 * capacity) * capacity + 24 * job.problem.width * count
     if needed > job.problem.machine.memory:
         what = f"explaining {job.options.share} of the variance, with {count} or more components,"
         raise too_little_memory(what, needed, job.problem.machine.memory)
@@ -137,17 +160,47 @@ def _grow(job: Job, state: State, count: int) -> None:
 
 
 def solve(job: Job) -> Solution:
-    options, runner, operator = job.options, job.runner, _Operator(job)
+    # A resumed fit keeps its side. Format 1 had only the scatter's, and did not say so.
+    side = job.runner.recall("samples' side")
+    if side is None:
+        side = on_samples_side(job.estimate) and not job.runner.recall(job.named("krylov"))
+        job.runner.remember("samples' side", side)
+    if side != on_samples_side(job.estimate):
+        job.estimate = estimate_for_side(job.problem, side)
+    if side:
+        return by_features(job, transposed_source(job.problem), Limits(0, 0), _solve_by_features)
+    return _iterate(job, _Scatter(job))
+
+
+def _solve_by_features(passes: FeaturePasses) -> Solution:
+    """A component's residual is no longer than its left vector's, since that one is orthogonal to
+    all the directions of more variance."""
+    solution = _iterate(passes.job, _Gram(passes))
+    found = solution.spectrum
+    dtype = np.float32 if found.precision == "float32" else np.float64
+    values, vectors, scaling = passes.components(found.vectors.T, dtype)
+    if not solution.converged:  # a fit that goes on has other vectors
+        passes.job.runner.remember(passes.named("loadings"), ())
+    found = found._replace(values=values, vectors=vectors)
+    return solution._replace(spectrum=found, scaling=scaling)
+
+
+def _iterate(job: Job, operator: _Scatter | _Gram) -> Solution:
+    options, runner, named = job.options, job.runner, operator.named
     first_rng = np.random.default_rng(options.random_state)
-    state: State = runner.recall(job.named("krylov")) or _start(job, operator, first_rng)
-    runner.remember(job.named("krylov"), state)
+    state: State = runner.recall(named("krylov")) or _start(job, operator, first_rng)
+    runner.remember(named("krylov"), state)
     while True:
         rng = np.random.default_rng([options.random_state, state.step + 1])
         product, scaling = operator(state.block, state.single, state.step), operator.scaling
         assert scaling is not None
         state = replace(state, step=state.step + 1, fresh=state.fresh + 1)
-        spread = np.sqrt(scaling.squares[scaling.active] / scaling.weight)
-        in_range = in_float32_range(spread, options.scale) and np.isfinite(product).all()
+        # Blocks of features are scaled before they are rounded, and blocks of rows after.
+        scaled_first = isinstance(operator, _Gram)
+        squares = (scaling.energy if scaled_first else scaling.squares)[scaling.active]
+        rescaled = bool(options.scale) and not scaled_first
+        in_range = in_float32_range(np.sqrt(squares / scaling.weight), rescaled)
+        in_range = in_range and np.isfinite(product).all()
         if state.single and not in_range:
             state.single = False
             _begin_anew(state, state.block, rng)
@@ -158,14 +211,15 @@ def solve(job: Job) -> Solution:
             del product
             if solution := _advance(job, state, scaling, rows, rng):
                 return solution
-        runner.remember(job.named("krylov"), state, forget=[job.named(f"step {state.step - 1}")])
+        runner.remember(named("krylov"), state, forget=[named(f"step {state.step - 1}")])
 
 
 def _advance(
     job: Job, state: State, scaling: Scaling, rows: int, rng: np.random.Generator
 ) -> Solution | None:
     """The answer if it is good enough or the passes are spent; otherwise, set up the next step."""
-    subspace, width, last = state.subspace, job.problem.width, state.step >= job.options.max_passes
+    subspace, last = state.subspace, state.step >= job.options.max_passes
+    width, sampled_start = subspace.basis.shape[1], not on_samples_side(job.estimate)
     ritz, tolerance = subspace.ritz(), job.options.tol or TOLERANCE
     needed = wanted(np.maximum(ritz.values, 0), job.options, scaling)
     count = min(needed, subspace.size)
@@ -182,7 +236,7 @@ def _advance(
     missed = None
     if done or last:
         vectors = subspace.vectors(ritz.coordinates[:count])
-        missed = _missed_feature(ritz, vectors, scaling) if done else None
+        missed = _missed_feature(ritz, vectors, scaling) if done and sampled_start else None
         if missed is None or last:
             bound = float(ritz.errors[:count].max() + 8 * ritz.noise * state.single)
             precision = "float32" if state.single else "float64"

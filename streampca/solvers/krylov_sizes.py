@@ -1,16 +1,23 @@
 """The Krylov solver's block and basis sizes, and what they cost."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from ..errors import MemoryLimitError
+from ..kernels.calls import PACKED_ROWS, PACKED_SCRATCH
 from ..kernels.processor import vector_bytes
-from ..passes.budgets import NUMBA_BYTES, Demand, decodings, with_cache
+from ..passes.budgets import NUMBA_BYTES, Demand, choose_budget, decodings, with_cache
 from ..passes.tasks import Budget
 from ..sizes import round_up
+from ..sources.layouts import has_packed_calls, is_feature_major
+from ..sources.scans import RowScan
 from . import job as costs
+from .gram_folds import stays_packed
+from .gram_sizes import transposed_source
 from .job import Estimate, Problem
 
 EXPECTED_STEPS = 5
+ACROSS_STORAGE = 2 * costs.SWEEP  # for each value that a pass by rows reads of feature-major data
 
 
 def needs_survey(problem: Problem) -> bool:
@@ -38,11 +45,14 @@ def _demand(problem: Problem, block: int, capacity: int) -> Demand:
     )
 
 
+def _orthogonalising(size: int, block: int) -> float:
+    return size * block * (24 * block * costs.BLAS_PRODUCT + 30 * costs.SWEEP)
+
+
 def _seconds(problem: Problem, block: int, capacity: int, budget: Budget) -> float:
     source, width = problem.source, problem.width
     products = 4 * problem.values * block * costs.FLOAT32_PRODUCT * (8 if source.sparse else 1.4)
-    orthogonalising = width * block * (24 * block * costs.BLAS_PRODUCT + 30 * costs.SWEEP)
-    step = products + 0.6 * costs.SWEEP * problem.values + orthogonalising
+    step = products + 0.6 * costs.SWEEP * problem.values + _orthogonalising(width, block)
     # A basis that must be restarted after every step converges about half as fast.
     steps = EXPECTED_STEPS * (2 if capacity < min(width, 3 * block) else 1)
     cached = min(1, budget.cache_bytes / (1 + source.stored_values * source.dtype.itemsize))
@@ -63,15 +73,72 @@ def _estimate(problem: Problem, block: int, capacity: int) -> Estimate:
     return Estimate("krylov", budget, steps * decodes, seconds, memory, (block, capacity), steps)
 
 
+def _estimate_on_samples_side(problem: Problem, block: int, capacity: int) -> Estimate:
+    rows, width, count, options = problem.rows, problem.width, problem.count, problem.options
+    transposed, machine = transposed_source(problem), problem.machine
+    assert transposed
+    weighted = "sample_weight" in problem.scan.sides
+    packed = has_packed_calls(problem.source) and stays_packed(options, weighted)
+    one, loadings = 8 * rows * block, 8 * width * round_up(count, 16)
+    held = 8 * rows * capacity + 24 * capacity**2 + 2 * costs.VECTOR_BYTES * width
+    labels = sum(array.index_bytes for array in problem.source.arrays)
+    products = 4 * problem.values * block
+    copies = 8 * (bool(options.preprocess) + bool(options.clip) + (problem.source.chosen is not None))
+    demand = Demand(
+        seconds=EXPECTED_STEPS * products * costs.BLAS_PRODUCT,
+        state=one,
+        scratch=PACKED_SCRATCH if packed else one,
+        per_value=1 if packed else 12 + copies + 24 * (options.missing == "mean"),
+        per_row=24 * block + 400,
+        shared=held + max(2 * one, loadings),
+        solve=labels + held + max(4 * one, 4 * loadings + problem.model_bytes // 2),
+        rows=PACKED_ROWS if packed else 256,
+        packed=packed,
+    )
+    what = f"the krylov solver, for {count} components of {rows:,} samples,"
+    budget = choose_budget(RowScan(transposed), demand, machine, what)
+    if not machine.client:
+        budget = replace(budget, spans=budget.lanes)
+    # The last pass, for the loadings, has one narrower product.
+    steps, decodes = EXPECTED_STEPS + 1, decodings(RowScan(transposed), budget)
+    step = 1.4 * products * costs.FLOAT32_PRODUCT + _orthogonalising(rows, block)
+    reading = decodes * problem.source.seconds_per_pass
+    reading += (0.1 if packed else 2.5) * costs.SWEEP * problem.values
+    seconds = (steps - 0.7) * step + steps * reading
+    sizes = block, capacity, True
+    return Estimate("krylov", budget, steps * decodes, seconds, demand.peak(budget), sizes, steps)
+
+
+def on_samples_side(estimate: Estimate) -> bool:
+    return estimate.solver == "krylov" and len(estimate.sizes) > 2
+
+
 def estimate(problem: Problem) -> Estimate:
+    """On the side that is faster, which can be the samples' only along the storage."""
+    source = problem.source
+    if not (is_feature_major(source) and transposed_source(problem)):
+        return estimate_for_side(problem, False)
+    found = []
+    with suppress(MemoryLimitError):
+        by_rows = estimate_for_side(problem, False)
+        # Across the storage, each block of rows is gathered from short runs.
+        gathering = by_rows.steps * ACROSS_STORAGE * problem.values
+        found.append(by_rows._replace(seconds=by_rows.seconds + gathering))
+    with suppress(*[MemoryLimitError] * len(found)):
+        found.append(estimate_for_side(problem, True))
+    return min(found, key=lambda each: each.seconds)
+
+
+def estimate_for_side(problem: Problem, samples_side: bool) -> Estimate:
     """The roomiest block and basis that fit without slowing the passes."""
-    count, width = problem.count, problem.width
+    count, width = problem.count, problem.rows if samples_side else problem.width
+    sized = _estimate_on_samples_side if samples_side else _estimate
     ample = min(width, round_up(count + min(max(2 * count, 12), 36), 16))
     lean = min(width, round_up(count + 4, 16))
     found: list[Estimate] = []
     for block, blocks in ((ample, 8), (ample, 4), (ample, 3), (lean, 3), (lean, 2)):
         try:
-            found.append(_estimate(problem, block, min(width, block * blocks)))
+            found.append(sized(problem, block, min(width, block * blocks)))
         except MemoryLimitError:
             if blocks == 2 and not found:
                 raise

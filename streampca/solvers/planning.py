@@ -9,6 +9,7 @@ from ..passes.machine import Machine
 from ..sizes import format_size
 from . import covariance, gram, incremental, krylov
 from .job import VECTOR_BYTES, Estimate, Problem, Solver, StreamSolver
+from .krylov_sizes import on_samples_side
 
 SOLVERS: dict[str, Solver] = {
     "covariance": covariance,
@@ -158,6 +159,8 @@ def plan_of(problem: Problem) -> Plan:
     # Few fits need it, so it counts only where it leaves the bound close to the usual truth.
     if refinement <= min(1.25 * memory, machine.memory):
         memory, refinement = max(memory, refinement), 0
+    # A block of features fills its own gaps.
+    fills &= bool(options.clip) or not (estimate.solver == "gram" or on_samples_side(estimate))
     passes, data = estimate.passes + bool(options.clip) + fills, problem.source
     solver, ceiling = estimate.solver, machine.memory
     return Plan(data.name, data.shape, solver, reason, passes, memory, ceiling, workers, refinement)

@@ -62,6 +62,10 @@ SCHEMA: Schema = {
     "Statistics": Record(Statistics, _fields("variances low high nonzero missing rows")),
     "Subspace": Record(Subspace, _fields("basis projected outside size noise")),
     "State": Record(krylov.State, _fields("subspace block step single fresh")),
-    "Columns": Record(Columns, _fields("gram pieces loadings"), {"gram": None}),
+    "Columns": Record(
+        Columns,
+        _fields("gram pieces loadings product unseen"),
+        {"gram": None, "product": None, "unseen": None},
+    ),
     "Presence": Record(Presence, _fields("pieces")),
 }

@@ -1,0 +1,1 @@
+"""Genotypes: people × variants, counting the allele that is not the reference."""

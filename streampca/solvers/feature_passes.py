@@ -1,0 +1,93 @@
+"""Passes over blocks of features, which the Gram solver and Krylov on the samples' side share."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from ..errors import GapError
+from ..kernels import dense
+from ..kernels.eigen import singular_rows
+from ..sources.scans import FeatureScan, RowScan
+from ..sources.source import Source
+from ..storage.parts import Limits
+from ..summaries.accumulator import Accumulator
+from ..summaries.audit import Float32Trial
+from ..summaries.moments import Moments, Variances, mean_weight
+from .gram_folds import Columns, Presence, Standardiser, new_columns
+from .job import Job
+from .scaling import Scaling
+
+Array = np.ndarray
+T = TypeVar("T")
+
+
+def _samples_kept(job: Job, known: Scaling) -> Array:
+    """Which samples a survey used, from a pass that counts each one's values."""
+    budget = job.problem.survey_budget()
+    counts = job.runner.fold(job.named("presence"), job.scan, Presence, budget).pieces
+    least = known.used.sum() if job.options.missing == "drop_samples" else 1
+    return np.flatnonzero(np.concatenate(counts) >= least)
+
+
+class FeaturePasses:
+    """With `surveyed`, a pass by rows first settles which samples and features are used."""
+
+    def __init__(self, job: Job, transposed: Source | None, limits: Limits, surveyed: bool) -> None:
+        problem, weights, kept = job.problem, job.scan.all_weights(), None
+        # A survey also refuses bad weights, other than those of rows that are left out anyway.
+        if weights is not None and not (np.isfinite(weights) & (weights >= 0)).all():
+            surveyed, weights = True, np.nan_to_num(weights)
+        known = job.survey() if surveyed else job.unclipped
+        if known and (known.empty_rows or known.dropped_rows):
+            kept = _samples_kept(job, known)
+            weights = None if weights is None else weights[kept]
+        self.job, self.surveyed = job, surveyed
+        self.rows = problem.rows if kept is None else len(kept)
+        self.standardise = Standardiser(job.options, problem.factor, kept, weights, known)
+        by_rows = RowScan(problem.source, replace(job.scan.steps, bounds=None))
+        self.scan = FeatureScan(by_rows, problem.width, transposed, limits)
+
+    def named(self, name: str) -> str:
+        return self.job.named(f"{name} {self.surveyed}")
+
+    def run(
+        self, name: str, trial: Float32Trial | None, left: Array | None, product: int = 0
+    ) -> tuple[Columns, Scaling]:
+        """A pass with `new_columns`, and the scaling that it found."""
+        job, weights, known = self.job, self.standardise.weights, self.standardise.known
+        make = partial(new_columns, self.standardise, trial, left, product)
+        fold = job.runner.fold(self.named(name), self.scan, make, job.estimate.budget)
+        if fold.unseen is not None and len(fold.unseen):
+            raise GapError("samples without a value need a survey")
+        shift, remainder, squares, present = np.hstack(fold.pieces)
+        weight = float(self.rows if weights is None else weights.sum())
+        summary = Variances(Moments(shift, remainder, weight, mean_weight(weights)), squares)
+        ragged = np.zeros(len(shift), bool)
+        data = Accumulator(summary, job.options.missing, present > 0, ragged, self.rows)
+        scaling = job.scaling(data)
+        if known:
+            counts = ("empty_rows", "dropped_rows", "absent_features")
+            scaling = replace(scaling, **{name: getattr(known, name) for name in counts})
+        return fold, scaling
+
+    def components(self, left: Array, dtype: type) -> tuple[Array, Array, Scaling]:
+        """The scatter's eigenpairs, from the Gram matrix's eigenvectors as columns."""
+        fold, scaling = self.run("loadings", None, dense.padded(left, dtype))
+        loadings = np.concatenate([each[:, : left.shape[1]] for each in fold.loadings], dtype=float)
+        fold.loadings = ()
+        singular, vectors = singular_rows(loadings.T)
+        return singular**2, vectors, scaling
+
+
+def by_features(
+    job: Job, transposed: Source | None, limits: Limits, solve: Callable[[FeaturePasses], T]
+) -> T:
+    """Solve, and again after a survey if there are gaps that a block cannot settle by itself."""
+    try:
+        return solve(FeaturePasses(job, transposed, limits, job.scan.steps.fill is not None))
+    except GapError:
+        pass
+    return solve(FeaturePasses(job, transposed, limits, True))

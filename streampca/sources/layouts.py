@@ -1,0 +1,44 @@
+"""Which way a source's values lie in its storage."""
+
+from ..formats.genotypes.arrays import CallPart
+from ..storage.arrays import Reversed, StoredArray, largest_step
+from ..storage.parts import DensePart, Part
+from .source import Source
+
+
+def _stored_parts(source: Source) -> list[Part]:
+    """As they are stored, of a source whose features can be read as rows."""
+    if len(source.parts) != 1 or source.sparse:
+        return []
+    turned = source.transposed().parts
+    return [getattr(part, "stored", part) for part in turned]
+
+
+def has_packed_calls(source: Source) -> bool:
+    parts = _stored_parts(source)
+    return bool(parts) and all(isinstance(part, CallPart) and part.packed for part in parts)
+
+
+def _strides(array: StoredArray) -> tuple[int, ...]:
+    if isinstance(array, Reversed):
+        return _strides(array.array)[::-1]
+    return getattr(getattr(array, "values", array), "strides", ())
+
+
+def _lies_by_rows(part: Part) -> bool:
+    """Whether a chunk spans more of a row than of a column, or else rows are runs of bytes."""
+    if not isinstance(part, DensePart) or not (part.row_axes and part.column_axes):
+        return False
+    array, down, across = part.array, part.row_axes, part.column_axes
+    if isinstance(part, CallPart):
+        return part.packed
+    if strides := _strides(array):
+        return min(abs(strides[a]) for a in across) < min(abs(strides[a]) for a in down)
+    chunked = any(largest_step(boundaries) > 1 for boundaries in array.grid)
+    turned = part.transposed()
+    return chunked and part.edges.step * turned.shape[0] < turned.edges.step * part.shape[0]
+
+
+def is_feature_major(source: Source) -> bool:
+    parts = _stored_parts(source)
+    return bool(parts) and all(map(_lies_by_rows, parts))

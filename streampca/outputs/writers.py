@@ -5,6 +5,7 @@ from pathlib import Path
 from ..errors import OptionError
 from ..options import PathLike
 from . import arrays, netcdf
+from .eigenvec import eigenvec
 from .sinks import FileWriter, Writer
 
 WRITERS: dict[str, Writer] = {
@@ -13,6 +14,7 @@ WRITERS: dict[str, Writer] = {
     ".hdf5": FileWriter(arrays.hdf5),
     ".npy": FileWriter(arrays.npy),
     ".nc": FileWriter(netcdf.netcdf),
+    ".eigenvec": FileWriter(eigenvec, in_order=True, beside=(".eigenval",)),
 }
 
 

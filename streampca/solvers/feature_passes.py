@@ -73,9 +73,9 @@ class FeaturePasses:
             scaling = replace(scaling, **{name: getattr(known, name) for name in counts})
         return fold, scaling
 
-    def components(self, left: Array, dtype: type) -> tuple[Array, Array, Scaling]:
+    def components(self, name: str, left: Array, dtype: type) -> tuple[Array, Array, Scaling]:
         """The scatter's eigenpairs, from the Gram matrix's eigenvectors as columns."""
-        fold, scaling = self.run("loadings", None, dense.padded(left, dtype))
+        fold, scaling = self.run(name, None, dense.padded(left, dtype))
         loadings = np.concatenate([each[:, : left.shape[1]] for each in fold.loadings], dtype=float)
         fold.loadings = ()
         singular, vectors = singular_rows(loadings.T)

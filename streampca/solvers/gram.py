@@ -38,7 +38,7 @@ def _solve(passes: FeaturePasses) -> Solution:
         left, precision = _left_vectors(passes)
         job.runner.remember("precision", precision)
         job.runner.remember(job.named("left"), left)
-    values, vectors, scaling = passes.components(left, np.float64)
+    values, vectors, scaling = passes.components("loadings", left, np.float64)
     return Solution(Spectrum(values, vectors, "gram", precision), scaling)
 
 

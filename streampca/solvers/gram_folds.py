@@ -11,6 +11,7 @@ from ..kernels import blocks, calls, dense
 from ..kernels.blocks import Block, Matrix
 from ..kernels.workspace import Workspace, aligned, quiet
 from ..options import ModelOptions
+from ..sources.layouts import without_values
 from ..summaries.accumulator import Accumulator
 from ..summaries.audit import Float32Trial
 from ..summaries.covariance import Covariance
@@ -108,16 +109,6 @@ class Standardiser:
         shift = data[:, first].astype(np.float64)
         values, groups = dense.centre(data.T, self.weights, shift, space)
         return values.T, np.array([shift, groups.means[0], dense.squares(values), present])
-
-
-def without_values(block: Block, unseen: Array | None) -> Array:
-    """Which of the `unseen` samples (None for all) have no value in a block of features."""
-    unseen = np.arange(block.data.shape[1]) if unseen is None else unseen
-    for rows in dense.row_slices(len(block), 2**16 // max(1, len(unseen))) if len(unseen) else ():
-        values = blocks.to_dense(blocks.take_columns(block.data[rows], unseen))
-        if not len(unseen := unseen[np.isnan(values).all(axis=0)]):
-            break
-    return unseen
 
 
 @dataclass(eq=False)

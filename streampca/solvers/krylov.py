@@ -92,9 +92,10 @@ class _Gram:
     def __init__(self, passes: FeaturePasses) -> None:
         self.passes, self.size, self.named = passes, passes.rows, passes.named
         self.scaling: Scaling | None = None
+        self.step = 0
 
     def __call__(self, block: Array, single: bool, step: int) -> Array:
-        left = dense.padded(block.T, np.float32 if single else np.float64)
+        self.step, left = step, dense.padded(block.T, np.float32 if single else np.float64)
         fold, self.scaling = self.passes.run(f"step {step}", None, left, len(block))
         assert fold.product is not None
         return np.ascontiguousarray(fold.product.T)
@@ -175,12 +176,13 @@ def solve(job: Job) -> Solution:
 def _solve_by_features(passes: FeaturePasses) -> Solution:
     """A component's residual is no longer than its left vector's, since that one is orthogonal to
     all the directions of more variance."""
-    solution = _iterate(passes.job, _Gram(passes))
+    operator = _Gram(passes)
+    solution = _iterate(passes.job, operator)
     found = solution.spectrum
     dtype = np.float32 if found.precision == "float32" else np.float64
-    values, vectors, scaling = passes.components(found.vectors.T, dtype)
-    if not solution.converged:  # a fit that goes on has other vectors
-        passes.job.runner.remember(passes.named("loadings"), ())
+    values, vectors, scaling = passes.components(
+        f"loadings {operator.step}", found.vectors.T, dtype
+    )
     found = found._replace(values=values, vectors=vectors)
     return solution._replace(spectrum=found, scaling=scaling)
 

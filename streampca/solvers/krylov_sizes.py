@@ -83,7 +83,9 @@ def _estimate_on_samples_side(problem: Problem, block: int, capacity: int) -> Es
     held = 8 * rows * capacity + 24 * capacity**2 + 2 * costs.VECTOR_BYTES * width
     labels = sum(array.index_bytes for array in problem.source.arrays)
     products = 4 * problem.values * block
-    copies = 8 * (bool(options.preprocess) + bool(options.clip) + (problem.source.chosen is not None))
+    copies = 8 * (
+        bool(options.preprocess) + bool(options.clip) + (problem.source.chosen is not None)
+    )
     demand = Demand(
         seconds=EXPECTED_STEPS * products * costs.BLAS_PRODUCT,
         state=one,

@@ -1,6 +1,10 @@
-"""Which way a source's values lie in its storage."""
+"""Which way a source's values lie in its storage, and what reading along features must track."""
+
+import numpy as np
 
 from ..formats.genotypes.arrays import CallPart
+from ..kernels import blocks, dense
+from ..kernels.blocks import Block
 from ..storage.arrays import Reversed, StoredArray, largest_step
 from ..storage.parts import DensePart, Part
 from .source import Source
@@ -42,3 +46,13 @@ def _lies_by_rows(part: Part) -> bool:
 def is_feature_major(source: Source) -> bool:
     parts = _stored_parts(source)
     return bool(parts) and all(map(_lies_by_rows, parts))
+
+
+def without_values(block: Block, unseen: np.ndarray | None) -> np.ndarray:
+    """Which of the `unseen` samples (None for all) have no value in a block of features."""
+    unseen = np.arange(block.data.shape[1]) if unseen is None else unseen
+    for rows in dense.row_slices(len(block), 2**16 // max(1, len(unseen))) if len(unseen) else ():
+        values = blocks.to_dense(blocks.take_columns(block.data[rows], unseen))
+        if not len(unseen := unseen[np.isnan(values).all(axis=0)]):
+            break
+    return unseen

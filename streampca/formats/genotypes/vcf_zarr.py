@@ -33,7 +33,10 @@ class AlleleCounts(CallArray):
 
     def calls(self, people: slice, variants: slice, session: Session) -> Calls:
         width, count = extent((people, variants))
-        packed, absent = np.empty((count, ceil_div(width, 4)), np.uint8), session.tally.absent_chunks
+        packed, absent = (
+            np.empty((count, ceil_div(width, 4)), np.uint8),
+            session.tally.absent_chunks,
+        )
         for top in range(0, count, self.piece_variants):
             rows = slice(variants.start + top, variants.start + top + self.piece_variants)
             rows = slice(rows.start, min(rows.stop, variants.stop))

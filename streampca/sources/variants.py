@@ -1,0 +1,86 @@
+"""Finding a model's variants in another cohort."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import listing
+from ..formats.genotypes.arrays import VARIANT_LABELS
+from ..formats.labels import Labels
+
+Array = np.ndarray
+
+UNKNOWN = ("0", ".")  # the name of a variant that has none, and an allele that nobody carries
+
+
+class Variant(NamedTuple):
+    name: str
+    chromosome: str
+    position: int
+    counted: str
+    other: str
+
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.chromosome.removeprefix("chr"), self.position
+
+    def __str__(self) -> str:
+        name = f"{self.chromosome}:{self.position}" if self.name in UNKNOWN else self.name
+        return f"{name} ({self.other}/{self.counted})"
+
+
+class Match(NamedTuple):
+    """For each variant, its column in the query or -1, and whether its alleles are swapped."""
+
+    columns: Array
+    flipped: Array
+    lacking: str  # for a message: the variants at -1, by cause
+
+
+def are_variants(labels: Labels) -> bool:
+    return all(map(labels.coordinate, VARIANT_LABELS))
+
+
+def _columns(labels: Labels) -> list[Array]:
+    return [each.load() for each in map(labels.coordinate, VARIANT_LABELS) if each]
+
+
+def _is_flipped(own: Variant, theirs: Variant) -> bool | None:
+    """None if they have other alleles. Strands are not guessed at."""
+    for flipped, pair in enumerate(
+        [(theirs.counted, theirs.other), (theirs.other, theirs.counted)]
+    ):
+        alleles = zip((own.counted, own.other), pair, strict=True)
+        same = [a.upper() == b.upper() for a, b in alleles if a not in UNKNOWN and b not in UNKNOWN]
+        if same and all(same):
+            return bool(flipped)
+    return None
+
+
+def match(model: Labels, query: Labels, needed: Array | None = None) -> Match:
+    """Variants go by name, since positions differ between genome builds, and by position where the
+    query lacks the name or repeats it. `needed` picks among the model's."""
+    own, theirs = _columns(model), _columns(query)
+    needed = np.arange(model.size) if needed is None else needed
+    flipped = np.zeros(len(needed), bool)
+    if all(map(np.array_equal, own, theirs)):
+        return Match(needed, flipped, "")
+    names, places = defaultdict(list), defaultdict(list)
+    for column, variant in enumerate(map(Variant, *theirs)):
+        names[variant.name].append(column)
+        places[variant.place].append(column)
+    columns, causes = np.full(len(needed), -1), defaultdict(list)
+    for at, variant in enumerate(map(Variant, *(each[needed] for each in own))):
+        named = [] if variant.name in UNKNOWN else names.get(variant.name, [])
+        placed = places.get(variant.place, []) if variant.position > 0 else []
+        flips = {c: _is_flipped(variant, Variant(*(t[c] for t in theirs))) for c in named or placed}
+        fitting = [column for column, flip in flips.items() if flip is not None]
+        fitting = fitting if len(fitting) < 2 else [c for c in fitting if c in placed] or fitting
+        if len(fitting) == 1:
+            columns[at], flipped[at] = fitting[0], flips[fitting[0]]
+        else:
+            cause = "repeated" if fitting else "with other alleles" if flips else "absent"
+            causes[cause].append(variant)
+    lacking = (f"{len(some):,} {cause}: {listing(some, 5)}" for cause, some in causes.items())
+    return Match(columns, flipped, "; ".join(lacking))

@@ -19,6 +19,7 @@ from .options import (
     pick,
     split_call,
 )
+from .passes import by_variant
 from .passes.machine import Machine
 from .passes.progress import Progress
 from .passes.runner import Runner
@@ -217,9 +218,11 @@ def stats(data: Data, **options: Unpack[StatsKeywords]) -> Stats:
             steps = features.steps(source, model, None)
             scan = row_scan(source, steps, reading, "error", sample_weight=weights)
             machine = Machine.of(run, source.portable)
-            budget = Problem(scan, features, model, machine).survey_budget(48)
             runner = Runner(machine, progress, single_pass=True)
-            total.merge(runner.fold("stats", scan, Statistics, budget))
+            if not (found := by_variant.statistics(runner, scan)):
+                budget = Problem(scan, features, model, machine).survey_budget(48)
+                found = runner.fold("stats", scan, Statistics, budget)
+            total.merge(found)
     if not len(total.low):
         raise DataError(f"{first.name} has no rows{' of positive weight' * bool(total.rows)}")
     moments = total.variances.moments

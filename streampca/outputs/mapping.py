@@ -18,8 +18,10 @@ from ..formats.labels import Labels
 from ..kernels.blocks import Block
 from ..kernels.dense import row_slices
 from ..kernels.workspace import Workspace
+from ..model.projections import Projection
 from ..model.results import Model
 from ..options import Data, PassKeywords, PathLike, RunOptions, split_call
+from ..passes import by_variant
 from ..passes.budgets import OVERHEAD, Demand, choose_budget, too_little_memory
 from ..passes.machine import Machine, blas_threads, total_memory
 from ..passes.progress import Progress
@@ -115,9 +117,15 @@ def _fill(
 ) -> None:
     scan = rows.scan_for(source)
     machine = Machine.of(run, source.portable)
-    runner, budget = Runner(machine, progress, single_pass=True), _budget(rows, scan, machine)
+    runner, linear = Runner(machine, progress, single_pass=True), rows.function
     if not source.shape[0]:
         return
+    if type(linear) is Projection and linear.level is None and not source.in_memory:
+        scores = by_variant.scores(runner, scan, linear.shift + linear.remainder, linear.basis)
+        if scores is not None:
+            sink.write(0, scores)
+            return
+    budget = _budget(rows, scan, machine)
     if not machine.client or sink.parallel:
         done = runner.fold(rows.name, scan, partial(Emitter, rows.function, sink), budget)
         sink.merge(done.sink)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import DataError, OptionError, UnsupportedDataError
 from ..formats.encoding import Encoding
+from ..formats.genotypes.arrays import CallArray, CallPart
 from ..formats.item import Roles
 from ..formats.labels import Labels, numbered
 from ..formats.variable import Variable
@@ -63,7 +64,8 @@ def _of_part(part: Part, variable: Variable, layout: Layout) -> Source:
 
 def _dense(variable: Variable, layout: Layout, options: ReadOptions) -> Source:
     guarded = layout.rows if options.unwritten == "error" else None
-    part = DensePart(variable.values, layout.rows, layout.columns, guarded)
+    kind = CallPart if isinstance(variable.values, CallArray) else DensePart
+    part = kind(variable.values, layout.rows, layout.columns, guarded)
     return _of_part(part, variable, layout)
 
 

@@ -155,7 +155,8 @@ class FeatureScan:
             samples = None if source.chosen is None else np.asarray(source.chosen)
             steps = Steps(self.rows.steps.preprocess, samples, logged=source.logged)
             for block in self.transposed.blocks(span, limits, space, tally, inputs):
-                yield from steps(replace(block, transposed=True), space).dense_pieces()
+                block = steps(replace(block, transposed=True), space)
+                yield from [block] if blocks.is_packed(block.data) else block.dense_pieces()
             return
         dtype = np.float64 if self.rows.steps.changes_values else source.dtype
         for band in row_slices(span[1] - span[0], limits.band_rows):

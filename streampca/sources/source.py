@@ -17,6 +17,7 @@ from ..storage.arrays import ReadCounts, StoredArray
 from ..storage.memory import MemoryArray
 from ..storage.parts import Limits, Part, count_before, index_from
 from .selections import as_array, selection
+from .variants import are_variants
 
 Span = tuple[int, int]  # of *units*: stored rows, or rows of a Dask array's chunks
 Inputs = Sequence[Data]  # the chunks of a Dask array that a task is given
@@ -116,6 +117,9 @@ class Source(ABC):
     @property
     def gap_note(self) -> str:
         """For an error about gaps: where they may have come from."""
+        if are_variants(self.features):
+            data = "files" if self.name.endswith(" more") else repr(self.name.split(":call_")[0])
+            return f'. For genotypes: streampca.fit({data}, 10, scale="binomial", missing="mean")'
         declared = next(filter(None, (encoding.declaration for encoding in self.encodings)), "")
         note = f". The data declares as missing {declared}; missing_values=() reads them as values"
         return note if declared else ""

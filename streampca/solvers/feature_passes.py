@@ -18,7 +18,7 @@ from ..summaries.audit import Float32Trial
 from ..summaries.moments import Moments, Variances, mean_weight
 from .gram_folds import Columns, Presence, Standardiser, new_columns
 from .job import Job
-from .scaling import Scaling
+from .scaling import Scaling, check_size
 
 Array = np.ndarray
 T = TypeVar("T")
@@ -32,26 +32,42 @@ def _samples_kept(job: Job, known: Scaling) -> Array:
     return np.flatnonzero(np.concatenate(counts) >= least)
 
 
+class _EmptySamples(Exception):
+    """A pass that fills gaps has found samples without any value, which are left out."""
+
+    def __init__(self, samples: Array) -> None:
+        self.samples = samples
+
+
 class FeaturePasses:
     """With `surveyed`, a pass by rows first settles which samples and features are used."""
 
-    def __init__(self, job: Job, transposed: Source | None, limits: Limits, surveyed: bool) -> None:
-        problem, weights, kept = job.problem, job.scan.all_weights(), None
+    def __init__(
+        self,
+        job: Job,
+        transposed: Source | None,
+        limits: Limits,
+        surveyed: bool,
+        empty: Array | None = None,
+    ) -> None:
+        problem, weights = job.problem, job.scan.all_weights()
         # A survey also refuses bad weights, other than those of rows that are left out anyway.
         if weights is not None and not (np.isfinite(weights) & (weights >= 0)).all():
             surveyed, weights = True, np.nan_to_num(weights)
         known = job.survey() if surveyed else job.unclipped
+        kept = None if empty is None else np.delete(np.arange(problem.rows), empty)
         if known and (known.empty_rows or known.dropped_rows):
             kept = _samples_kept(job, known)
-            weights = None if weights is None else weights[kept]
-        self.job, self.surveyed = job, surveyed
+        weights = weights if weights is None or kept is None else weights[kept]
+        self.job, self.stage = job, str(surveyed) if empty is None else "without empty samples"
         self.rows = problem.rows if kept is None else len(kept)
+        check_size(job.options, self.rows, np.inf, problem.width)
         self.standardise = Standardiser(job.options, problem.factor, kept, weights, known)
         by_rows = RowScan(problem.source, replace(job.scan.steps, bounds=None))
         self.scan = FeatureScan(by_rows, problem.width, transposed, limits)
 
     def named(self, name: str) -> str:
-        return self.job.named(f"{name} {self.surveyed}")
+        return self.job.named(f"{name} {self.stage}")
 
     def run(
         self, name: str, trial: Float32Trial | None, left: Array | None, product: int = 0
@@ -61,17 +77,17 @@ class FeaturePasses:
         make = partial(new_columns, self.standardise, trial, left, product)
         fold = job.runner.fold(self.named(name), self.scan, make, job.estimate.budget)
         if fold.unseen is not None and len(fold.unseen):
-            raise GapError("samples without a value need a survey")
+            raise _EmptySamples(fold.unseen)
         shift, remainder, squares, present = np.hstack(fold.pieces)
         weight = float(self.rows if weights is None else weights.sum())
         summary = Variances(Moments(shift, remainder, weight, mean_weight(weights)), squares)
         ragged = np.zeros(len(shift), bool)
         data = Accumulator(summary, job.options.missing, present > 0, ragged, self.rows)
         scaling = job.scaling(data)
-        if known:
-            counts = ("empty_rows", "dropped_rows", "absent_features")
-            scaling = replace(scaling, **{name: getattr(known, name) for name in counts})
-        return fold, scaling
+        if not known:
+            return fold, replace(scaling, empty_rows=job.problem.rows - self.rows)
+        counts = ("empty_rows", "dropped_rows", "absent_features")
+        return fold, replace(scaling, **{name: getattr(known, name) for name in counts})
 
     def components(self, name: str, left: Array, dtype: type) -> tuple[Array, Array, Scaling]:
         """The scatter's eigenpairs, from the Gram matrix's eigenvectors as columns."""
@@ -85,9 +101,12 @@ class FeaturePasses:
 def by_features(
     job: Job, transposed: Source | None, limits: Limits, solve: Callable[[FeaturePasses], T]
 ) -> T:
-    """Solve, and again after a survey if there are gaps that a block cannot settle by itself."""
+    """Solve, and begin again if there are gaps that a block cannot settle by itself."""
+    passes = partial(FeaturePasses, job, transposed, limits)
     try:
-        return solve(FeaturePasses(job, transposed, limits, job.scan.steps.fill is not None))
+        return solve(passes(job.scan.steps.fill is not None))
     except GapError:
-        pass
-    return solve(FeaturePasses(job, transposed, limits, True))
+        again = partial(passes, True)
+    except _EmptySamples as found:
+        again = partial(passes, False, found.samples)
+    return solve(again())  # here, where the traceback no longer holds the first try's arrays

@@ -32,9 +32,7 @@ def solve(job: Job) -> Solution:
 def _solve(passes: FeaturePasses) -> Solution:
     job = passes.job
     left, precision = job.runner.recall(job.named("left")), job.runner.recall("precision")
-    if left is not None and len(left) != passes.rows:  # it was found after a survey
-        passes = FeaturePasses(job, passes.scan.transposed, passes.scan.row_limits, True)
-    if left is None:
+    if left is None or len(left) != passes.rows:  # or were found once samples were left out
         left, precision = _left_vectors(passes)
         job.runner.remember("precision", precision)
         job.runner.remember(job.named("left"), left)

@@ -49,6 +49,10 @@ class Standardiser:
     weights: Array | None = None
     known: Scaling | None = None
 
+    @property
+    def may_meet_empty_samples(self) -> bool:
+        return self.options.missing == "mean" and self.kept is None and not self.known
+
     def pieces(self, block: Block) -> Iterator[Block]:
         whole = stays_packed(self.options, self.weights is not None)
         return iter([block]) if whole else block.dense_pieces()
@@ -128,7 +132,7 @@ class Columns:
 
     def update(self, block: Block, space: Workspace) -> None:
         assert self.standardise
-        if self.standardise.options.missing == "mean" and not self.standardise.known:
+        if self.standardise.may_meet_empty_samples:
             self.unseen = without_values(block, self.unseen)
         for piece in self.standardise.pieces(block):
             values, moments = self.standardise(piece, space)

@@ -152,15 +152,17 @@ def plan_of(problem: Problem) -> Plan:
     if machine.client:
         workers = f"{machine.total_threads} threads of a Dask cluster"
     memory, fills = estimate.memory, options.missing == "mean" and not problem.streamed
-    if options.clip or fills or (options.scale and estimate.solver != "covariance"):
+    surveys = options.clip or fills or (options.scale and estimate.solver != "covariance")
+    if not options.clip and (estimate.solver == "gram" or on_samples_side(estimate)):
+        # A block of features finds its own scale, and fills its own gaps.
+        surveys, fills = options.missing.startswith("drop"), False
+    if surveys:
         memory = max(memory, problem.survey_budget(48 if fills else 8).memory)
     refines = estimate.solver == "covariance" and not problem.streamed
     refinement = covariance.refinement_bytes(problem) if refines else 0
     # Few fits need it, so it counts only where it leaves the bound close to the usual truth.
     if refinement <= min(1.25 * memory, machine.memory):
         memory, refinement = max(memory, refinement), 0
-    # A block of features fills its own gaps.
-    fills &= bool(options.clip) or not (estimate.solver == "gram" or on_samples_side(estimate))
     passes, data = estimate.passes + bool(options.clip) + fills, problem.source
     solver, ceiling = estimate.solver, machine.memory
     return Plan(data.name, data.shape, solver, reason, passes, memory, ceiling, workers, refinement)

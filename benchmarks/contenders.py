@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import data
+from . import data, genotypes
 
 
 def _batches(workload, path):
@@ -262,4 +262,5 @@ CONTENDERS = {
     "dask-ml": dask_ml,
     "svd_compressed": svd_compressed,
     "dask": dask,
+    "plink2": genotypes.plink2,
 }

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from . import genotypes
+
 FOLDER = Path(tempfile.gettempdir(), "streampca-benchmarks")
 RANK = 200
 NOISE = 0.1
@@ -17,6 +19,7 @@ SUFFIXES = {
     "memory": ".npy",
     "h5ad": ".h5ad",
     "files": "",
+    "bed": ".bed",
 }
 
 
@@ -90,7 +93,9 @@ def _write(workload, path):
 
     kind, _, codec = workload.storage.partition(" ")
     shape, step = (workload.rows, workload.width), max(1, 2**23 // workload.width)
-    if kind == "h5ad":
+    if kind == "bed":
+        genotypes.write(path, *shape, labels=path.with_name(f"{workload.data_name}.bed"))
+    elif kind == "h5ad":
         import anndata
 
         matrix = counts(workload).asformat("csc" if codec == "csc" else "csr")
@@ -260,6 +265,8 @@ def _leading_of_sparse(workload, path):
 
 
 def _exact(workload, path):
+    if workload.storage == "bed":
+        return genotypes.variances(path)
     if workload.density and workload.width > 10_000 and not workload.variant:
         return _leading_of_sparse(workload, path)
     if workload.rows < workload.width:

@@ -51,6 +51,10 @@ STREAM = Workload(
     100_000, 512, "memory", task="stream", batch=1000, peers=("sklearnex", "scikit-learn")
 )
 WIDE = Workload(10_000, 40_000, chunks=(250, 40_000), decay=0.5, peers=("svd_compressed",))
+GENOTYPES = Workload(
+    12_000, 60_000, "bed", k=10, dtype="uint8", peers=("plink2",), target=10,
+    options={"scale": "binomial", "missing": "mean", "memory": "512MB"},
+)  # fmt: skip
 
 NAMED = {
     "tall": TALL,
@@ -66,6 +70,8 @@ NAMED = {
     "cells": CELLS,
     "cells-pipeline": replace(GENES, variant="pipeline", peers=("scanpy",), target=3),
     "cluster": replace(TALL, task="cluster", peers=("scanpy", "dask-ml")),
+    "genotypes": GENOTYPES,
+    "genotypes, deep": replace(GENOTYPES, k=20, target=3.5),
     "tall-all": replace(TALL, k=None, peers=("sklearnex",)),
 }
 

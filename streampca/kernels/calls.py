@@ -9,6 +9,7 @@ from .workspace import Array, Workspace, quiet
 
 WORD_CALLS = 32
 STRIP_VALUES = 2**18  # that NumPy expands at a time
+EXPANDED_BYTES = 18  # for each value of `toarray`, while its last result is still held
 PACKED_SCRATCH = 24 * STRIP_VALUES  # bytes
 PACKED_ROWS = 1024  # in a block, so that the other factor is seldom fetched from memory
 _LOW_BITS = np.uint64(0x5555_5555_5555_5555)

@@ -1,6 +1,5 @@
 """What the Gram solver, and Krylov on the samples' side, do with each block of features."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -53,15 +52,13 @@ class Standardiser:
     def may_meet_empty_samples(self) -> bool:
         return self.options.missing == "mean" and self.kept is None and not self.known
 
-    def pieces(self, block: Block) -> Iterator[Block]:
-        whole = stays_packed(self.options, self.weights is not None)
-        return iter([block]) if whole else block.dense_pieces()
-
     def __call__(self, block: Block, space: Workspace) -> tuple[Matrix, Array]:
         """Scaled values (features × samples); rows of shift, remainder, squares and presence."""
         at = slice(block.position, block.position + len(block))
         if self.kept is not None:
             block = block.with_data(blocks.take_columns(block.data, self.kept))
+        if not stays_packed(self.options, self.weights is not None):
+            block = block.with_data(blocks.to_dense(block.data))
         packed = blocks.is_packed(block.data)
         # Of packed calls, `values` are the four that each variant's codes stand for.
         values, moments = self._packed(block.data, at) if packed else self._dense(block, at, space)
@@ -134,19 +131,15 @@ class Columns:
         assert self.standardise
         if self.standardise.may_meet_empty_samples:
             self.unseen = without_values(block, self.unseen)
-        for piece in self.standardise.pieces(block):
-            values, moments = self.standardise(piece, space)
-            self.pieces += (moments,)
-            # The products have buffers of their own, since `values` lies in those of `space`.
-            self._multiply(replace(piece, data=values, columns=None), space.inner)
-
-    def _multiply(self, block: Block, space: Workspace) -> None:
+        values, moments = self.standardise(block, space)
+        self.pieces += (moments,)
         if self.gram:
-            for piece in block.dense_pieces():
-                self.gram.update(piece, space)
+            # The product has buffers of its own, since `values` lies in those of `space`.
+            scaled = replace(block, data=blocks.to_dense(values), columns=None)
+            self.gram.update(scaled, space.inner)
             return
         assert self.left is not None
-        values = calls.in_precision(block.data, self.left.dtype)
+        values = calls.in_precision(values, self.left.dtype)
         with quiet():
             loadings = calls.times(values, self.left, space)
             if self.product is None:

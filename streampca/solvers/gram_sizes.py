@@ -8,6 +8,7 @@ from ..kernels import dense
 from ..passes.budgets import Demand, choose_budget, decodings, too_little_memory
 from ..passes.tasks import Budget
 from ..sizes import ceil_div, round_up
+from ..sources.layouts import has_packed_calls
 from ..sources.lazy import LazySource
 from ..sources.scans import RowScan
 from ..sources.source import Source
@@ -37,7 +38,7 @@ def estimate(problem: Problem) -> Estimate:
         seconds=work * costs.BLAS_PRODUCT + 4 * costs.SWEEP * rows * width,
         state=8 * rows**2,
         scratch=covariance.scratch_bytes(rows),
-        per_value=20 + 16 * (problem.options.missing == "mean"),
+        per_value=20 + 24 * (problem.options.missing == "mean" or has_packed_calls(source)),
         shared=results,
         solve=max(covariance.solve_bytes(rows, count, 0), 4 * results + problem.model_bytes // 2),
     )

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ..errors import MemoryLimitError
-from ..kernels.calls import PACKED_ROWS, PACKED_SCRATCH
+from ..kernels.calls import EXPANDED_BYTES, PACKED_ROWS, PACKED_SCRATCH
 from ..kernels.processor import vector_bytes
 from ..passes.budgets import NUMBA_BYTES, Demand, choose_budget, decodings, with_cache
 from ..passes.tasks import Budget
@@ -86,6 +86,7 @@ def _estimate_on_samples_side(problem: Problem, block: int, capacity: int) -> Es
     copies = 8 * (
         bool(options.preprocess) + bool(options.clip) + (problem.source.chosen is not None)
     )
+    copies += EXPANDED_BYTES * has_packed_calls(problem.source)
     demand = Demand(
         seconds=EXPECTED_STEPS * products * costs.BLAS_PRODUCT,
         state=one,
@@ -135,7 +136,9 @@ def estimate_for_side(problem: Problem, samples_side: bool) -> Estimate:
     """The roomiest block and basis that fit without slowing the passes."""
     count, width = problem.count, problem.rows if samples_side else problem.width
     sized = _estimate_on_samples_side if samples_side else _estimate
-    ample = min(width, round_up(count + min(max(2 * count, 12), 36), 16))
+    # Packed calls cost next to nothing to read, so more passes with fewer vectors are faster.
+    spare = 12 if samples_side and has_packed_calls(problem.source) else min(max(2 * count, 12), 36)
+    ample = min(width, round_up(count + spare, 16))
     lean = min(width, round_up(count + 4, 16))
     found: list[Estimate] = []
     for block, blocks in ((ample, 8), (ample, 4), (ample, 3), (lean, 3), (lean, 2)):

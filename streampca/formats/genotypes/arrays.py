@@ -3,12 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
 from ...errors import DataError, ReadError
 from ...kernels.blocks import Matrix
-from ...kernels.calls import Calls
+from ...kernels.calls import EXPANDED_BYTES, Calls
 from ...kernels.dense import row_slices
 from ...storage.arrays import Box, Session, StoredArray, regular_grid
 from ...storage.parts import DensePart, Limits, Part, Rows, Wanted
@@ -20,7 +21,6 @@ Array = np.ndarray
 PEOPLE, VARIANTS = "sample", "variant"
 FAMILY = "family"
 VARIANT_LABELS = (VARIANTS, "chromosome", "position", "counted_allele", "other_allele")
-COUNTS = np.array([0, 1, 2, np.nan], np.float32)  # the values of codes that are counts
 LABEL_BYTES = 300  # of a person's or a variant's labels, while they are parsed
 BAND_PEOPLE = 2048  # that a pass by rows reads together, in one short run for each variant
 
@@ -49,6 +49,9 @@ class CallArray(StoredArray):
         calls = self.calls(slice(box[0].start - skipped, box[0].stop), box[1], session)
         return calls.toarray()[:, skipped:].T
 
+    def read_bytes(self, size: Sequence[int], threads: int) -> int:
+        return self.packed_bytes(size[0], size[1], threads) + EXPANDED_BYTES * size[0] * size[1]
+
 
 @dataclass(frozen=True, eq=False)
 class CallPart(DensePart):
@@ -58,12 +61,15 @@ class CallPart(DensePart):
     packed: bool = False
 
     def transposed(self, chosen: Rows | None = None) -> Part:
-        rows, columns = self.column_axes, self.row_axes
-        return replace(self, row_axes=rows, column_axes=columns, packed=rows == (1,))
+        turned = cast(CallPart, super().transposed(chosen))
+        return replace(turned, packed=self.row_axes == (0,))
 
     def blocks(
         self, start: int, stop: int, limits: Limits, session: Session, wanted: Wanted
     ) -> Iterator[tuple[int, Matrix]]:
+        if not self.packed and self.row_axes != (0,):  # the user has chosen other sample axes
+            yield from super().blocks(start, stop, limits, session, wanted)
+            return
         everyone, variants = self.array.everything
         for first, last in self.edges.bands(start, stop, limits.band_rows):
             if not wanted(first, last):
@@ -72,7 +78,10 @@ class CallPart(DensePart):
             skipped = 0 if self.packed else first % 4
             band = slice(first - skipped, last)
             box = (everyone, band) if self.packed else (band, variants)
+            absent = session.tally.absent_chunks
             calls, session.tally.values = self.array.calls(*box, session), counted
+            if session.tally.absent_chunks > absent and self.guarded_axes is not None:
+                self._refuse_unwritten(box, self.guarded_axes, session, wanted)
             for piece in row_slices(last - first, limits.block_rows):
                 if self.packed:
                     yield first + piece.start, calls[piece]
@@ -85,7 +94,9 @@ class CallPart(DensePart):
         rows, width = min(limits.band_rows, self.shape[0]), self.shape[1]
         if self.packed:
             return self.array.packed_bytes(width, rows, threads)
-        expanded = 18 * (min(limits.block_rows, rows) + 4) * width
+        if self.row_axes != (0,):
+            return super().read_bytes(limits, threads)
+        expanded = EXPANDED_BYTES * (min(limits.block_rows, rows) + 4) * width
         return self.array.packed_bytes(rows, width, threads) + expanded
 
 

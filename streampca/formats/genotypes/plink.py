@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import NotFoundError, ReadError, UnsupportedDataError, needing
-from ...kernels.calls import Calls, pack
+from ...kernels.calls import EXPANDED_BYTES, Calls, pack
 from ...kernels.dense import row_slices
 from ...sizes import ceil_div
 from ...storage.arrays import Box, Session, StoredArray, extent
@@ -19,13 +19,15 @@ from ...storage.locations import LocalLocation, Location
 from ..item import Item
 from ..lookup import DatasetNotFoundError
 from ..variable import Variable
-from .arrays import COUNTS, LABEL_BYTES, CallArray, genotypes, positions
+from .arrays import LABEL_BYTES, CallArray, genotypes, positions
 
 Array = np.ndarray
 
 MAGIC = b"\x6c\x1b"
 SAMPLE_MAJOR, VARIANT_MAJOR = 0, 1  # the third byte of a .bed; any other is a .pgen's
 BED_VALUES = np.array([2, np.nan, 1, 0], np.float32)
+# By the low bits of the reference allele's count, which is -9 for a gap.
+PGEN_VALUES = np.array([2, 1, 0, np.nan], np.float32)
 BIM = ("CHROM", "ID", "CM", "POS", "ALT", "REF")
 FAM = ("FID", "IID")
 PGEN_PIECE = 2**20  # calls that pgenlib expands at a time
@@ -63,7 +65,7 @@ class SampleMajorBed(StoredArray):
         return calls.toarray()[:, box[1].start - first :]
 
     def read_bytes(self, size: Sequence[int], threads: int) -> int:
-        return 18 * size[0] * (size[1] + 32)
+        return EXPANDED_BYTES * size[0] * (size[1] + 32)
 
 
 class Pgen(CallArray):
@@ -103,11 +105,12 @@ class Pgen(CallArray):
             reader.change_sample_subset(subset)
             for rows in row_slices(count, PGEN_PIECE // width):
                 counts = np.empty((rows.stop - rows.start, width), np.int8)
-                reader.read_range(variants.start + rows.start, variants.start + rows.stop, counts)
-                packed[rows] = pack(counts)  # the low bits of -9, which is a gap, are 3
+                first, last = variants.start + rows.start, variants.start + rows.stop
+                reader.read_range(first, last, counts, allele_idx=0)
+                packed[rows] = pack(counts)
         except RuntimeError as error:
             raise ReadError(f"{self.name} is truncated or damaged: {error}") from None
-        return Calls.of(packed, width, COUNTS, session.space.compiled)
+        return Calls.of(packed, width, PGEN_VALUES, session.space.compiled)
 
     def packed_bytes(self, people: int, variants: int, threads: int) -> int:
         reader = 12 * self.shape[1] + 32 * self.shape[0]
@@ -158,6 +161,12 @@ def _bed(file: Location, mode: int, people: int, variants: int) -> StoredArray:
     if size not in (None, needed := 3 + shape[0] * shape[1]):
         raise ReadError(f"it has {size:,} bytes, and they need {needed:,}")
     flat = FlatArray(file.name, file, 3, shape, np.uint8)
+    # The size does not show up to three rows too few in the other file, but the padding does.
+    with Session() as session:
+        last = flat.read((slice(0, min(rows, 256)), slice(shape[1] - 1, shape[1])), session)
+    spare = last >> 2 * (across % 4) if across % 4 else np.zeros(1)
+    if len(np.unique(spare)) > 1:
+        raise ReadError("it has calls beyond the last of them")
     return (Bed if mode == VARIANT_MAJOR else SampleMajorBed)(flat, people, variants)
 
 

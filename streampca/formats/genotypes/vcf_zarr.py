@@ -5,15 +5,16 @@ import numpy as np
 from ...errors import ReadError, UnsupportedDataError
 from ...kernels.calls import Calls, pack
 from ...sizes import ceil_div, round_up
-from ...storage.arrays import Session, StoredArray, extent, largest_step
+from ...storage.arrays import Box, Session, StoredArray, extent, largest_step
 from ...storage.nodes import Node, as_text
 from ..lookup import lookup
 from ..variable import Variable
-from .arrays import COUNTS, CallArray, genotypes
+from .arrays import CallArray, genotypes
 
 Array = np.ndarray
 
 CALLS = "call_genotype"
+COUNTS = np.array([0, 1, 2, np.nan], np.float32)
 MISSING = -1  # and -2 pads a call of fewer alleles
 PIECE = 2**20  # calls that are counted at a time, unless a chunk has more
 
@@ -30,13 +31,14 @@ class AlleleCounts(CallArray):
         self.piece = round_up(people, 4) if people > 1 else self.shape[0]
         self.piece_variants = variants * max(1, PIECE // (variants * self.piece))
         self.grid = stored.grid[1] if people > 1 else self.grid[0], stored.grid[0]
+        self.chunk_grid = stored.chunk_grid[1], stored.chunk_grid[0]
+
+    def written(self, box: Box, session: Session) -> bool:
+        return self.stored.written((box[1], box[0], self.stored.everything[2]), session)
 
     def calls(self, people: slice, variants: slice, session: Session) -> Calls:
         width, count = extent((people, variants))
-        packed, absent = (
-            np.empty((count, ceil_div(width, 4)), np.uint8),
-            session.tally.absent_chunks,
-        )
+        packed = np.empty((count, ceil_div(width, 4)), np.uint8)
         for top in range(0, count, self.piece_variants):
             rows = slice(variants.start + top, variants.start + top + self.piece_variants)
             rows = slice(rows.start, min(rows.stop, variants.stop))
@@ -48,8 +50,6 @@ class AlleleCounts(CallArray):
                 codes |= ((a < 0) | (b == MISSING)) * np.uint8(3)
                 piece = pack(codes)
                 packed[top : top + len(piece), first // 4 :][:, : piece.shape[1]] = piece
-        if session.tally.absent_chunks > absent:
-            self.verify()  # a store that has gone would read as its fill value
         return Calls.of(packed, width, COUNTS, session.space.compiled)
 
     def packed_bytes(self, people: int, variants: int, threads: int) -> int:

@@ -111,14 +111,20 @@ def scores(runner: Runner, scan: RowScan, centre: Array, basis: Array) -> Array 
     """(rows - centre) @ basis, and NaN for a row without a call. None where a pass by rows is
     needed, as it is to deal with gaps that are not filled."""
     steps, (rows, width) = scan.steps, scan.source.shape
-    if not _applies(scan, "columns", "fill"):
+    if not _applies(scan, "columns", "fill", "flipped", "stand_ins"):
         return None
     columns = np.arange(width) if steps.columns is None else steps.columns
-    read, first = np.unique(columns, return_index=True)
-    if len(read) < len(columns):
+    present = np.flatnonzero(columns >= 0)
+    present = present[columns[present].argsort()]
+    if (np.diff(read := columns[present]) == 0).any():
         return None
+    stand_ins = np.zeros(len(centre))
+    if steps.stand_ins:
+        stand_ins[steps.stand_ins[0]] = steps.stand_ins[1]
+    level = np.where(columns < 0, stand_ins - centre, 0) @ basis
+    flipped = np.isin(read, () if steps.flipped is None else steps.flipped)
     gap = np.full(len(centre), np.nan) if steps.fill is None else steps.fill - centre
-    terms = np.ones(len(read)), centre[first], gap[first], basis[first]
+    terms = 1 - 2 * flipped, centre[present] - 2 * flipped, gap[present], basis[present]
     one, seconds = 8 * rows * basis.shape[1], SECONDS_PER_CALL * rows * len(read)
     demand = Demand(seconds, one, per_row=16 * basis.shape[1] + 400, shared=3 * basis.nbytes)
     demand.solve = 2 * one + demand.shared
@@ -129,4 +135,5 @@ def scores(runner: Runner, scan: RowScan, centre: Array, basis: Array) -> Array 
     if not dense.all_finite(fold.scores):
         return None
     fold.scores[fold.unseen] = np.nan
+    fold.scores += level
     return fold.scores

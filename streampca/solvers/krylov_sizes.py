@@ -119,7 +119,7 @@ def on_samples_side(estimate: Estimate) -> bool:
 def estimate(problem: Problem) -> Estimate:
     """On the side that is faster, which can be the samples' only along the storage."""
     source = problem.source
-    if not (is_feature_major(source) and transposed_source(problem)):
+    if problem.scan.design or not (is_feature_major(source) and transposed_source(problem)):
         return estimate_for_side(problem, False)
     found = []
     with suppress(MemoryLimitError):

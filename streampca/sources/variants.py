@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import listing
+from ..errors import DataError, listing
 from ..formats.genotypes.arrays import VARIANT_LABELS
 from ..formats.labels import Labels
 
@@ -46,11 +46,11 @@ def _columns(labels: Labels) -> list[Array]:
     return [each.load() for each in map(labels.coordinate, VARIANT_LABELS) if each]
 
 
-def _is_flipped(own: Variant, theirs: Variant) -> bool | None:
-    """None if they have other alleles. Strands are not guessed at."""
-    for flipped, pair in enumerate(
-        [(theirs.counted, theirs.other), (theirs.other, theirs.counted)]
-    ):
+def _is_flipped(own: Variant, counted: str, other: str) -> bool | None:
+    """None if the alleles are not the variant's. Strands are not guessed at."""
+    if (counted, other) == (own.counted, own.other):
+        return False
+    for flipped, pair in enumerate([(counted, other), (other, counted)]):
         alleles = zip((own.counted, own.other), pair, strict=True)
         same = [a.upper() == b.upper() for a, b in alleles if a not in UNKNOWN and b not in UNKNOWN]
         if same and all(same):
@@ -70,17 +70,34 @@ def match(model: Labels, query: Labels, needed: Array | None = None) -> Match:
     for column, variant in enumerate(map(Variant, *theirs)):
         names[variant.name].append(column)
         places[variant.place].append(column)
-    columns, causes = np.full(len(needed), -1), defaultdict(list)
+    columns, taken = np.full(len(needed), -1), np.zeros(query.size, bool)
+    causes = defaultdict(list)
     for at, variant in enumerate(map(Variant, *(each[needed] for each in own))):
         named = [] if variant.name in UNKNOWN else names.get(variant.name, [])
         placed = places.get(variant.place, []) if variant.position > 0 else []
-        flips = {c: _is_flipped(variant, Variant(*(t[c] for t in theirs))) for c in named or placed}
+        flips = {c: _is_flipped(variant, theirs[3][c], theirs[4][c]) for c in named or placed}
         fitting = [column for column, flip in flips.items() if flip is not None]
         fitting = fitting if len(fitting) < 2 else [c for c in fitting if c in placed] or fitting
-        if len(fitting) == 1:
-            columns[at], flipped[at] = fitting[0], flips[fitting[0]]
+        if len(fitting) == 1 and not taken[column := fitting[0]]:
+            columns[at], flipped[at], taken[column] = column, flips[column], True
         else:
             cause = "repeated" if fitting else "with other alleles" if flips else "absent"
             causes[cause].append(variant)
     lacking = (f"{len(some):,} {cause}: {listing(some, 5)}" for cause, some in causes.items())
     return Match(columns, flipped, "; ".join(lacking))
+
+
+def matched(model: Labels, query: Labels, needed: Array | None, name: str, lenient: bool) -> Match:
+    """An error unless all are found, or, if `lenient`, at least one."""
+    found = match(model, query, needed)
+    absent = np.count_nonzero(found.columns < 0)
+    if absent > lenient * (len(found.columns) - 1):
+        some = absent < len(found.columns)
+        remedy = (
+            'Pass absent="mean" to' if some else "Check names and genome builds; absent= cannot"
+        )
+        raise DataError(
+            f"{name} lacks {absent:,} of the model's {len(found.columns):,} variants "
+            f"({found.lacking}). {remedy} do without them"
+        )
+    return found

@@ -16,6 +16,7 @@ from .alignment import align, positions
 from .selections import as_array, flag, selection
 from .source import Source
 from .steps import Steps
+from .variants import are_variants, matched
 
 Array = np.ndarray
 
@@ -161,6 +162,8 @@ class Features:
         if unlabelled and own.shape == theirs.shape and len(own.shape) == 1:
             return needed
         theirs = theirs.loaded()
+        if are_variants(own) and are_variants(theirs):
+            return matched(own, theirs, needed, source.name, lenient).columns
         if difference := own.other_quantity(theirs):
             raise DataError(
                 f"the model and {source.name} differ in {difference}. "
@@ -200,9 +203,17 @@ class Features:
     ) -> Steps:
         """What turns other data into the preprocessed `needed` features, absent ones as zeros."""
         preprocess, lenient = options.preprocess, absent != "error"
-        columns = self.columns_in(source, needed, lenient)
-        steps = Steps(preprocess, columns, options.scale == "poisson", logged=source.logged)
-        if all(step == "log1p" for step in preprocess):
+        steps = Steps(preprocess, None, options.scale == "poisson", logged=source.logged)
+        by_value = all(step == "log1p" for step in preprocess)
+        if are_variants(self.labels) and are_variants(source.features):
+            wanted = needed if by_value else None
+            found = matched(self.labels, source.features, wanted, source.name, lenient)
+            columns = found.columns if by_value or needed is None else found.columns[needed]
+            steps.columns = None if np.array_equal(columns, np.arange(source.shape[1])) else columns
+            steps.flipped = found.columns[found.flipped] if found.flipped.any() else None
+        else:
+            steps.columns = self.columns_in(source, needed, lenient)
+        if by_value:
             return steps
         try:
             places = self.columns_in(source, None, lenient)

@@ -91,6 +91,7 @@ class Steps:
     fill: np.ndarray | None = None  # for gaps
     bounds: np.ndarray | None = None  # to clip to
     order: np.ndarray | None = None  # that columns are put in first, for a callable's sake
+    flipped: np.ndarray | None = None  # stored columns that count the other allele; undone first
     logged: bool = False  # whether the data says that it has been through log1p
 
     def __bool__(self) -> bool:
@@ -105,6 +106,7 @@ class Steps:
     @property
     def changes_values(self) -> bool:
         scaled = bool(self.preprocess or self.poisson or self.effects or self.stand_ins)
+        scaled |= self.flipped is not None
         return scaled or self.fill is not None or self.bounds is not None
 
     @property
@@ -112,6 +114,7 @@ class Steps:
         """Of the copies that may exist at once."""
         copies = len(self.preprocess) + (self.fill is not None) + (self.bounds is not None)
         copies += self.poisson + bool(self.effects) + bool(self.stand_ins)
+        copies += self.flipped is not None
         takes_columns = self.columns is not None or self.order is not None
         return 8 * (min(copies, 2) + bool(copies) + takes_columns)
 
@@ -123,6 +126,10 @@ class Steps:
             block = block.with_data(blocks.widened(block.data, space))
         if self.logged and "log1p" in self.preprocess:
             _check_counts(block)
+        if self.flipped is not None:
+            counts = blocks.to_dense(block.data).astype(np.float64)
+            counts[:, self.flipped] = 2 - counts[:, self.flipped]
+            block = replace(block, data=counts)
         block = _take(block, self.order)
         # Columns are chosen as soon as no step needs the others, so that less is computed.
         last = max((at for at, step in enumerate(self.preprocess) if step != "log1p"), default=-1)

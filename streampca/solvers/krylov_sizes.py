@@ -88,7 +88,7 @@ def _estimate_on_samples_side(problem: Problem, block: int, capacity: int) -> Es
     )
     copies += EXPANDED_BYTES * has_packed_calls(problem.source)
     demand = Demand(
-        seconds=EXPECTED_STEPS * products * costs.BLAS_PRODUCT,
+        seconds=EXPECTED_STEPS * (products * costs.BLAS_PRODUCT + 5 * costs.SWEEP * problem.values),
         state=one,
         scratch=PACKED_SCRATCH if packed else one,
         per_value=1 if packed else 12 + copies + 24 * (options.missing == "mean"),

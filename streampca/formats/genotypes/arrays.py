@@ -79,7 +79,7 @@ class CallPart(DensePart):
             band = slice(first - skipped, last)
             box = (everyone, band) if self.packed else (band, variants)
             absent = session.tally.absent_chunks
-            calls, session.tally.values = self.array.calls(*box, session), counted
+            calls, session.tally.values = self.array.calls(box[0], box[1], session), counted
             if session.tally.absent_chunks > absent and self.guarded_axes is not None:
                 self._refuse_unwritten(box, self.guarded_axes, session, wanted)
             for piece in row_slices(last - first, limits.block_rows):

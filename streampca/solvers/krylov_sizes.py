@@ -17,7 +17,8 @@ from .gram_sizes import transposed_source
 from .job import Estimate, Problem
 
 EXPECTED_STEPS = 5
-ACROSS_STORAGE = 2 * costs.SWEEP  # for each value that a pass by rows reads of feature-major data
+ACROSS_STORAGE = costs.SWEEP  # for each value that a pass by rows reads of feature-major data
+SHORT_RUNS = 6  # times that, where it is read from a flat file
 
 
 def needs_survey(problem: Problem) -> bool:
@@ -124,8 +125,8 @@ def estimate(problem: Problem) -> Estimate:
     found = []
     with suppress(MemoryLimitError):
         by_rows = estimate_for_side(problem, False)
-        # Across the storage, each block of rows is gathered from short runs.
-        gathering = by_rows.steps * ACROSS_STORAGE * problem.values
+        flat = source.band_rows == 1 and not source.in_memory
+        gathering = by_rows.steps * problem.values * ACROSS_STORAGE * (SHORT_RUNS if flat else 1)
         found.append(by_rows._replace(seconds=by_rows.seconds + gathering))
     with suppress(*[MemoryLimitError] * len(found)):
         found.append(estimate_for_side(problem, True))
@@ -137,11 +138,12 @@ def estimate_for_side(problem: Problem, samples_side: bool) -> Estimate:
     count, width = problem.count, problem.rows if samples_side else problem.width
     sized = _estimate_on_samples_side if samples_side else _estimate
     # Packed calls cost next to nothing to read, so more passes with fewer vectors are faster.
-    spare = 12 if samples_side and has_packed_calls(problem.source) else min(max(2 * count, 12), 36)
-    ample = min(width, round_up(count + spare, 16))
+    packed = samples_side and has_packed_calls(problem.source)
+    ample = min(width, round_up(count + (12 if packed else min(max(2 * count, 12), 36)), 16))
     lean = min(width, round_up(count + 4, 16))
     found: list[Estimate] = []
-    for block, blocks in ((ample, 8), (ample, 4), (ample, 3), (lean, 3), (lean, 2)):
+    choices = [(ample, 16)] * packed + [(ample, 8), (ample, 4), (ample, 3), (lean, 3), (lean, 2)]
+    for block, blocks in choices:
         try:
             found.append(sized(problem, block, min(width, block * blocks)))
         except MemoryLimitError:

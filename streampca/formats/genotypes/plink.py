@@ -1,11 +1,12 @@
 """PLINK's file sets: .bed with .bim and .fam, and .pgen with .pvar and .psam."""
 
 import io
+import itertools
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -127,32 +128,36 @@ def _beside(file: Location, *suffixes: str) -> Location:
     raise NotFoundError(f"{file.name} cannot be read without {others[0].name}, which is absent")
 
 
+def _text(file: Location) -> TextIO:
+    """Streamed where it can be, since a .pvar's annotations may be large."""
+    if isinstance(file, LocalLocation) and not file.name.endswith(".zst"):
+        return open(file.path, encoding="utf-8-sig", errors="replace")
+    from imagecodecs import zstd_decode
+
+    raw = file.read().tobytes()
+    raw = zstd_decode(raw) if file.name.endswith(".zst") else raw
+    return io.TextIOWrapper(io.BytesIO(raw), "utf-8-sig", "replace")
+
+
 def _table(file: Location, plain: Sequence[str], wanted: Sequence[str]) -> dict[str, Array]:
     """Those of the `wanted` columns that it has. Without a header line they are named `plain`."""
-    raw = file.read().tobytes()
     try:
-        if file.name.endswith(".zst"):
-            from imagecodecs import zstd_decode
-
-            raw = bytes(zstd_decode(raw))
-        lines = io.TextIOWrapper(io.BytesIO(raw), "utf-8-sig", "replace")
-        names, skipped = plain, 0
-        while (line := lines.readline()).startswith("#"):
-            skipped += 1
-            names = line[1:].split() if re.match(r"#(CHROM|FID|IID)\b", line) else names
-        if not line:
-            raise ValueError("it has no rows")
-        if names == BIM and len(line.split()) == 5:  # the centimorgans may be left out
-            names = BIM[:2] + BIM[3:]
-        lines.seek(0)
-        found = {name: at for at, name in enumerate(names) if name in wanted}
-        columns = list(found.values())
-        table = np.loadtxt(lines, object, None, skiprows=skipped, usecols=columns, ndmin=2)
-    except (ValueError, RuntimeError) as error:
-        raise ReadError(f"{file.name} is truncated or damaged: {error}") from None
+        with _text(file) as lines:
+            names = plain
+            while (line := lines.readline()).startswith("#"):
+                names = line[1:].split() if re.match(r"#(CHROM|FID|IID)\b", line) else names
+            if not line:
+                raise ValueError("it has no rows")
+            if names is BIM and len(line.split()) == 5:  # the centimorgans may be left out
+                names = BIM[:2] + BIM[3:]
+            found = {name: at for at, name in enumerate(names) if name in wanted}
+            rows, columns = itertools.chain([line], lines), list(found.values())
+            table = np.loadtxt(rows, object, comments=None, usecols=columns, ndmin=2)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ReadError(f"{file.name} cannot be read, or is truncated: {error}") from None
     if lacking := [name for name in wanted if name not in found and name != "FID"]:
         raise ReadError(f"{file.name} has no column {lacking[0]}")
-    return dict(zip(found, table.T, strict=True))
+    return {name: column.copy() for name, column in zip(found, table.T, strict=True)}
 
 
 def _bed(file: Location, mode: int, people: int, variants: int) -> StoredArray:

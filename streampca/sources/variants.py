@@ -1,4 +1,4 @@
-"""Finding a model's variants in another cohort."""
+"""Finding a model's variants in another cohort, and the people of PLINK's lists."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import DataError, listing
-from ..formats.genotypes.arrays import VARIANT_LABELS
+from ..formats.genotypes.arrays import FAMILY, PEOPLE, VARIANT_LABELS
 from ..formats.labels import Labels
+from .alignment import positions
 
 Array = np.ndarray
 
@@ -101,3 +102,15 @@ def matched(model: Labels, query: Labels, needed: Array | None, name: str, lenie
             f"({found.lacking}). {remedy} do without them"
         )
     return found
+
+
+def listed_people(choice: object, people: Labels, name: str) -> Array | None:
+    """Where the people are, if `choice` is lines that begin "FID IID", as in PLINK's --keep."""
+    lines = choice if isinstance(choice, list | tuple) else ()
+    if not lines or not all(isinstance(line, str) and len(line.split()) > 1 for line in lines):
+        return None
+    own = [each.load() for each in map(people.coordinate, (FAMILY, PEOPLE)) if each]
+    if not own or lines[0] in set(own[-1]):  # VCF's names may have spaces
+        return None
+    wanted = np.array([line.split()[:2] for line in lines], object).T
+    return positions(own, list(wanted[-len(own) :]), name, "samples")

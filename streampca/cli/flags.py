@@ -14,6 +14,8 @@ from ..options import CHOICES, OPTIONS, TYPES, Data
 
 Command = TypeVar("Command", bound=Callable[..., object])
 
+# Text files of names: ours, and those of PLINK's --keep, --extract and --indep-pairwise.
+_LISTS = (".txt", ".keep", ".id", ".fam", ".psam", ".extract", ".snplist", ".prune.in")
 _INTEGER = re.compile(r"-?\d+")
 
 
@@ -43,7 +45,7 @@ def _axes(text: str) -> list[int | str]:
 
 
 def _selection(text: str) -> object:
-    if text.endswith((".npy", ".txt")):
+    if text.endswith((".npy", *_LISTS)):
         return Path(text)
     if re.fullmatch(r"(-?\d+)?(:(-?\d+)?){1,2}", text):
         chosen = slice(*(int(part) if part else None for part in text.split(":")))
@@ -72,9 +74,13 @@ def _numbers(text: str) -> list[float]:
 def _read(path: Path) -> object:
     """An array from a .npy file, or the names on the lines of a text file."""
     try:
-        if path.suffix == ".txt":
+        if path.name.endswith(_LISTS):
             lines = path.read_text(encoding="utf-8-sig").splitlines()
-            return [line.strip() for line in lines if line.strip()]
+            names = [line.strip() for line in lines if line.strip()]
+            heading = names[0].split()[0] if names else ""
+            if heading == "#IID":
+                return [line.split()[0] for line in names[1:]]
+            return names[1:] if heading == "#FID" else names
         with path.open("rb") as file:
             return np.lib.format.read_array(file)
     except ValueError as error:

@@ -17,7 +17,7 @@ from ..storage.arrays import ReadCounts, StoredArray
 from ..storage.memory import MemoryArray
 from ..storage.parts import Limits, Part, count_before, index_from
 from .selections import as_array, selection
-from .variants import are_variants
+from .variants import are_variants, listed_people
 
 Span = tuple[int, int]  # of *units*: stored rows, or rows of a Dask array's chunks
 Inputs = Sequence[Data]  # the chunks of a Dask array that a task is given
@@ -142,6 +142,10 @@ class Source(ABC):
         Source
             A new description of the same data.
         """
+        if are_variants(self.features):
+            listed = listed_people(samples, self.row_labels(), self.name)
+            if listed is not None:
+                return self.with_rows(self.rows_in_order()[listed])
         in_use = self.chosen if self.order is None else self.rows_in_order()
         return self.with_rows(selection(samples, self.sample_labels, "samples", in_use))
 

@@ -11,13 +11,13 @@ from ..errors import MemoryLimitError
 from ..kernels import calls, dense
 from ..kernels.blocks import Block
 from ..kernels.workspace import Array, Workspace, aligned
-from ..sources.layouts import has_packed_calls, without_values
 from ..sources.scans import FeatureScan, RowScan
 from ..sources.steps import Steps
 from ..storage.parts import Limits
 from ..summaries.moments import Moments, Variances
 from ..summaries.statistics import Statistics
 from .budgets import Demand, choose_budget
+from .layouts import has_packed_calls, without_values
 from .runner import F, Runner
 
 SECONDS_PER_CALL = 1e-9

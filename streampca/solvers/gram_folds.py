@@ -10,7 +10,7 @@ from ..kernels import blocks, calls, dense
 from ..kernels.blocks import Block, Matrix
 from ..kernels.workspace import Workspace, aligned, quiet
 from ..options import ModelOptions
-from ..sources.layouts import without_values
+from ..passes.layouts import without_values
 from ..summaries.accumulator import Accumulator
 from ..summaries.audit import Float32Trial
 from ..summaries.covariance import Covariance

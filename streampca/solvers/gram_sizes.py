@@ -6,9 +6,9 @@ from dataclasses import replace
 from ..errors import MemoryLimitError, OptionError
 from ..kernels import dense
 from ..passes.budgets import Demand, choose_budget, decodings, too_little_memory
+from ..passes.layouts import has_packed_calls
 from ..passes.tasks import Budget
 from ..sizes import ceil_div, round_up
-from ..sources.layouts import has_packed_calls
 from ..sources.lazy import LazySource
 from ..sources.scans import RowScan
 from ..sources.source import Source

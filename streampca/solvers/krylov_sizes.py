@@ -7,9 +7,9 @@ from ..errors import MemoryLimitError
 from ..kernels.calls import EXPANDED_BYTES, PACKED_ROWS, PACKED_SCRATCH
 from ..kernels.processor import vector_bytes
 from ..passes.budgets import NUMBA_BYTES, Demand, choose_budget, decodings, with_cache
+from ..passes.layouts import has_packed_calls, is_feature_major
 from ..passes.tasks import Budget
 from ..sizes import round_up
-from ..sources.layouts import has_packed_calls, is_feature_major
 from ..sources.scans import RowScan
 from . import job as costs
 from .gram_folds import stays_packed

@@ -5,9 +5,9 @@ import numpy as np
 from ..formats.genotypes.arrays import CallPart
 from ..kernels import blocks, dense
 from ..kernels.blocks import Block
+from ..sources.source import Source
 from ..storage.arrays import Reversed, StoredArray, largest_step
 from ..storage.parts import DensePart, Part
-from .source import Source
 
 
 def _stored_parts(source: Source) -> list[Part]:

@@ -12,6 +12,7 @@ from .foreign import is_a
 from .genotypes import plink, vcf_zarr
 from .item import NO_ROLES, Format, Item, Roles
 from .lookup import DatasetNotFoundError
+from .market import TenxFolder
 from .variable import Variable
 
 
@@ -83,6 +84,7 @@ FORMATS: dict[str, Format] = {
     "HyperSpy": Convention(instruments.hyperspy),
     "NeXus": Convention(instruments.nexus),
     "CF": Convention(cf.any_array, in_groups=False),
+    "10x folder": TenxFolder(),
     "pandas": Objects("pandas DataFrame", frames.pandas_frame),
     "pandas column": Objects("pandas Series", frames.pandas_series),
     "Polars": Objects("polars DataFrame", frames.arrow_frame),

@@ -183,6 +183,10 @@ class Source(ABC):
     def graph(self) -> dict[Hashable, object]:
         return {}
 
+    def narrowed(self, columns: np.ndarray) -> "Source | None":
+        """A source whose blocks have only these rising columns, if that spares any reading."""
+        return None
+
     def position(self, row: int) -> int:
         """How many of the samples in use come before a stored row."""
         return row if self.chosen is None else count_before(self.chosen, row)
@@ -221,7 +225,10 @@ class Source(ABC):
 
     @abstractmethod
     def transposed(self) -> "Source":
-        """The features of a single part as rows, with all of its samples as columns."""
+        """The features of a single part as rows, with all of its samples as columns.
+
+        Files that are side by side become parts that follow one another.
+        """
 
     @abstractmethod
     def fingerprint(self) -> Iterator[object]:

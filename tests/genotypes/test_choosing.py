@@ -50,3 +50,12 @@ def test_people_by_name(tmp_path):
     pca = streampca.fit(path := bed(tmp_path / "x.bed", COUNTS), 3, **OPTIONS)
     found = pca.transform(path, samples=["p9", "p2"])
     np.testing.assert_allclose(found, pca.transform(COUNTS[[9, 2]]), atol=1e-5)
+
+
+@pytest.mark.parametrize("solver", ["covariance", "gram", "krylov"])
+def test_a_stretch_of_variants(tmp_path, solver):
+    counts = cohort(70, 600)
+    path, some = bed(tmp_path / "x.bed", counts), counts[:60, 100:250]
+    for choice in [{"features": slice(100, 250)}, {"sel": {"position": slice(101, 250)}}]:
+        pca = streampca.fit(path, 3, solver=solver, samples=slice(60), **choice, **OPTIONS)
+        assert_accurate(pca, filled(some), factor=binomial(some))

@@ -60,14 +60,19 @@ class CallPart(DensePart):
     array: CallArray
     packed: bool = False
 
+    @property
+    def _by_people(self) -> bool:
+        """False with other sample axes, or once a part of the array has taken its place."""
+        return self.row_axes == (0,) and isinstance(self.array, CallArray)
+
     def transposed(self, chosen: Rows | None = None) -> Part:
         turned = cast(CallPart, super().transposed(chosen))
-        return replace(turned, packed=self.row_axes == (0,))
+        return replace(turned, packed=self._by_people)
 
     def blocks(
         self, start: int, stop: int, limits: Limits, session: Session, wanted: Wanted
     ) -> Iterator[tuple[int, Matrix]]:
-        if not self.packed and self.row_axes != (0,):  # the user has chosen other sample axes
+        if not (self.packed or self._by_people):
             yield from super().blocks(start, stop, limits, session, wanted)
             return
         everyone, variants = self.array.everything
@@ -94,7 +99,7 @@ class CallPart(DensePart):
         rows, width = min(limits.band_rows, self.shape[0]), self.shape[1]
         if self.packed:
             return self.array.packed_bytes(width, rows, threads)
-        if self.row_axes != (0,):
+        if not self._by_people:
             return super().read_bytes(limits, threads)
         expanded = EXPANDED_BYTES * (min(limits.block_rows, rows) + 4) * width
         return self.array.packed_bytes(rows, width, threads) + expanded

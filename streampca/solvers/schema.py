@@ -8,6 +8,7 @@ import math
 
 from ..kernels.effects import Effects
 from ..kernels.eigen import Subspace
+from ..passes.medians import Totals
 from ..passes.runner import Partial
 from ..storage.hdf5.records import Record, Schema
 from ..summaries.accumulator import Accumulator
@@ -67,5 +68,6 @@ SCHEMA: Schema = {
         _fields("gram pieces loadings product unseen"),
         {"gram": None, "product": None, "unseen": None},
     ),
+    "Totals": Record(Totals, _fields("room dropped keys weights")),
     "Presence": Record(Presence, _fields("pieces")),
 }

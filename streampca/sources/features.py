@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import DataError, OptionError, listing
 from ..formats.foreign_labels import labelled
 from ..formats.labels import Coordinate, Labelled, Labels
-from ..options import Data, ModelOptions
+from ..options import Data, ModelOptions, Step
 from ..storage.nodes import as_text
 from .alignment import align, positions
 from .selections import as_array, flag, selection
@@ -109,6 +109,7 @@ class Features:
     labels: Labels
     chosen: Array | None = None
     factor: Array | None = None
+    preprocess: tuple[Step, ...] = ()  # in place of the option, once a fit has found its medians
 
     @classmethod
     def of(cls, source: Source, choice: Data, factor: Data) -> "Features":
@@ -202,7 +203,7 @@ class Features:
         self, source: Source, options: ModelOptions, needed: Array | None, absent: str = "error"
     ) -> Steps:
         """What turns other data into the preprocessed `needed` features, absent ones as zeros."""
-        preprocess, lenient = options.preprocess, absent != "error"
+        preprocess, lenient = self.preprocess or options.preprocess, absent != "error"
         steps = Steps(preprocess, None, options.scale == "poisson", logged=source.logged)
         by_value = all(step == "log1p" for step in preprocess)
         if are_variants(self.labels) and are_variants(source.features):
@@ -246,6 +247,11 @@ class Features:
             return f"features: they have {difference}"
         if difference := self.labels.other_quantity(other.labels):
             return difference
+        if self.preprocess != other.preprocess:
+            return (
+                f"the median total: {list(self.preprocess)} and {list(other.preprocess)}. "
+                "Give normalize_total the same number in both"
+            )
         pairs = (self.chosen, other.chosen), (self.factor, other.factor)
         for name, (mine, theirs) in zip(("features", "feature_factor"), pairs, strict=True):
             if not np.array_equal(np.asarray(mine, float), np.asarray(theirs, float), True):

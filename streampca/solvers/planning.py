@@ -11,6 +11,7 @@ from ..passes.medians import median_budget
 from ..sizes import format_size
 from . import covariance, gram, incremental, krylov
 from .job import VECTOR_BYTES, Estimate, Problem, Solver, StreamSolver
+from .krylov_sizes import on_samples_side
 
 SOLVERS: dict[str, Solver] = {
     "covariance": covariance,
@@ -153,7 +154,11 @@ def plan_of(problem: Problem) -> Plan:
     if machine.client:
         workers = f"{machine.total_threads} threads of a Dask cluster"
     memory, fills = estimate.memory, options.missing == "mean" and not problem.streamed
-    if options.clip or fills or (options.scale and estimate.solver != "covariance"):
+    surveys = options.clip or fills or (options.scale and estimate.solver != "covariance")
+    if not options.clip and (estimate.solver == "gram" or on_samples_side(estimate)):
+        # A block of features finds its own scale, and fills its own gaps.
+        surveys, fills = options.missing.startswith("drop"), False
+    if surveys:
         memory = max(memory, problem.survey_budget(48 if fills else 8).memory)
     if medians := options.preprocess.count(MEDIAN_TOTAL):
         memory = max(memory, median_budget(problem.scan, machine).memory)

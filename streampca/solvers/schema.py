@@ -63,7 +63,11 @@ SCHEMA: Schema = {
     "Statistics": Record(Statistics, _fields("variances low high nonzero missing rows")),
     "Subspace": Record(Subspace, _fields("basis projected outside size noise")),
     "State": Record(krylov.State, _fields("subspace block step single fresh")),
-    "Columns": Record(Columns, _fields("gram pieces loadings"), {"gram": None}),
+    "Columns": Record(
+        Columns,
+        _fields("gram pieces loadings product unseen"),
+        {"gram": None, "product": None, "unseen": None},
+    ),
     "Totals": Record(Totals, _fields("room dropped keys weights")),
     "Presence": Record(Presence, _fields("pieces")),
 }

@@ -16,7 +16,7 @@ from ..storage.parts import Limits
 from ..summaries.accumulator import Accumulator
 from ..summaries.audit import Float32Trial
 from ..summaries.moments import Moments, Variances, mean_weight
-from .gram_folds import Columns, Presence, Standardiser, new_columns
+from .gram_folds import Columns, Presence, Removal, Standardiser, new_columns
 from .job import Job
 from .scaling import Scaling, check_size
 
@@ -50,20 +50,24 @@ class FeaturePasses:
         surveyed: bool,
         empty: Array | None = None,
     ) -> None:
-        problem, weights = job.problem, job.scan.all_weights()
-        # A survey also refuses bad weights, other than those of rows that are left out anyway.
-        if weights is not None and not (np.isfinite(weights) & (weights >= 0)).all():
-            surveyed, weights = True, np.nan_to_num(weights)
+        problem, scan = job.problem, job.scan
+        sides = {name: np.asarray(scan.all_of(name)) for name in scan.sides}
+        # A survey also refuses bad side columns, other than in rows that are left out anyway.
+        for name, values in sides.items():
+            surveyed |= not (np.isfinite(values) & ((values >= 0) | (name == "covariates"))).all()
+        surveyed |= scan.steps.poisson  # a block of features does not have the rows' sums
         known = job.survey() if surveyed else job.unclipped
         kept = None if empty is None else np.delete(np.arange(problem.rows), empty)
         if known and (known.empty_rows or known.dropped_rows):
             kept = _samples_kept(job, known)
-        weights = weights if weights is None or kept is None else weights[kept]
+        sides = {name: np.nan_to_num(v if kept is None else v[kept]) for name, v in sides.items()}
+        weights = sides["sample_weight"][:, 0] if "sample_weight" in sides else None
         self.job, self.stage = job, str(surveyed) if empty is None else "without empty samples"
         self.rows = problem.rows if kept is None else len(kept)
         check_size(job.options, self.rows, np.inf, problem.width)
-        self.standardise = Standardiser(job.options, problem.factor, kept, weights, known)
-        by_rows = RowScan(problem.source, replace(job.scan.steps, bounds=None))
+        removal = Removal.of(sides, scan.levels, scan.steps.effects) if scan.design else None
+        self.standardise = Standardiser(job.options, problem.factor, kept, weights, known, removal)
+        by_rows = RowScan(problem.source, replace(scan.steps, effects=None, fill=None, bounds=None))
         self.scan = FeatureScan(by_rows, problem.width, transposed, limits)
 
     def named(self, name: str) -> str:
@@ -78,12 +82,14 @@ class FeaturePasses:
         fold = job.runner.fold(self.named(name), self.scan, make, job.estimate.budget)
         if fold.unseen is not None and len(fold.unseen):
             raise _EmptySamples(fold.unseen)
-        shift, remainder, squares, present = np.hstack(fold.pieces)
+        rows, removal = np.hstack(fold.pieces), self.standardise.removal
+        shift, remainder, squares, present = rows[:4]
         weight = float(self.rows if weights is None else weights.sum())
         summary = Variances(Moments(shift, remainder, weight, mean_weight(weights)), squares)
         ragged = np.zeros(len(shift), bool)
         data = Accumulator(summary, job.options.missing, present > 0, ragged, self.rows)
-        scaling = job.scaling(data)
+        data.totals = known.scale**2 if known and job.scan.steps.poisson else None
+        scaling = job.scaling(data, removal.effects(rows[4:]) if removal else None)
         if not known:
             return fold, replace(scaling, empty_rows=job.problem.rows - self.rows)
         counts = ("empty_rows", "dropped_rows", "absent_features")

@@ -1,5 +1,6 @@
 """What the Gram solver, and Krylov on the samples' side, do with each block of features."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -8,21 +9,23 @@ import numpy as np
 from ..errors import GapError
 from ..kernels import blocks, calls, dense
 from ..kernels.blocks import Block, Matrix
+from ..kernels.effects import Effects
 from ..kernels.workspace import Workspace, aligned, quiet
 from ..options import ModelOptions
 from ..passes.layouts import without_values
 from ..summaries.accumulator import Accumulator
 from ..summaries.audit import Float32Trial
 from ..summaries.covariance import Covariance
+from ..summaries.least_squares import GappyLeastSquares
 from ..summaries.moments import Moments, mean_weight
-from .scaling import Scaling, feature_scale
+from .scaling import EXPLAINED, Scaling, feature_scale
 
 Array = np.ndarray
 
 
-def stays_packed(options: ModelOptions, weighted: bool) -> bool:
+def stays_packed(options: ModelOptions, has_sides: bool) -> bool:
     """Whether packed calls are standardised through their four values, without being expanded."""
-    return not (weighted or options.clip)
+    return not (has_sides or options.clip)
 
 
 def _means(data: Array, gaps: Array, weights: Array | None) -> Array:
@@ -32,6 +35,41 @@ def _means(data: Array, gaps: Array, weights: Array | None) -> Array:
     weights = dense.weights_or_ones(weights, data.shape[1])
     totals = counted @ weights
     return shift + np.where(counted, data - shift[:, None], 0) @ weights / (totals + (totals == 0))
+
+
+@dataclass(eq=False)
+class Removal:
+    """Takes groups and covariates out of a block of features, by its own fit or a `known` one."""
+
+    sides: Mapping[str, Array]
+    fit: GappyLeastSquares
+    known: Effects | None
+
+    @classmethod
+    def of(cls, sides: dict[str, Array], levels: Array | None, known: Effects | None) -> Self:
+        sides = {name: v if name == "covariates" else v[:, 0] for name, v in sides.items()}
+        if "groups" in sides:
+            sides["groups"] = sides["groups"].astype(np.intp)
+        return cls(sides, GappyLeastSquares.of(levels, sides.get("covariates")), known)
+
+    def __call__(self, block: Block, at: slice, space: Workspace) -> tuple[Block, Array]:
+        """The residuals, and the rows that `effects` takes."""
+        if not blocks.all_finite(block.data):
+            block.refuse_infinity()
+        samples = Block(block.data.T, block.origin, range(block.data.shape[1]), sides=self.sides)
+        if self.known:
+            found = self.known.changed(lambda values: values[..., at])
+        else:
+            (fit := replace(self.fit)).update(samples, space)
+            found = fit.effects()
+        rows = np.vstack([found.shift, found.explained, found.slopes, found.offsets])
+        return block.with_data(found.residuals(samples, space).T), rows
+
+    def effects(self, rows: Array) -> Effects:
+        slopes, offsets = np.split(rows[2:], [len(self.fit.origin)])
+        return self.known or Effects(
+            self.fit.levels, rows[0], offsets, self.fit.origin, slopes, rows[1]
+        )
 
 
 @dataclass(eq=False)
@@ -47,18 +85,22 @@ class Standardiser:
     kept: Array | None = None  # the samples in use, of those that are read
     weights: Array | None = None
     known: Scaling | None = None
+    removal: Removal | None = None
 
     @property
     def may_meet_empty_samples(self) -> bool:
         return self.options.missing == "mean" and self.kept is None and not self.known
 
     def __call__(self, block: Block, space: Workspace) -> tuple[Matrix, Array]:
-        """Scaled values (features × samples); rows of shift, remainder, squares and presence."""
+        """Scaled values (features × samples); rows of shift, remainder, squares and presence,
+        followed by those of the effects."""
         at = slice(block.position, block.position + len(block))
         if self.kept is not None:
             block = block.with_data(blocks.take_columns(block.data, self.kept))
-        if not stays_packed(self.options, self.weights is not None):
+        if not stays_packed(self.options, self.weights is not None or self.removal is not None):
             block = block.with_data(blocks.to_dense(block.data))
+        if self.removal:
+            block, fitted = self.removal(block, at, space)
         packed = blocks.is_packed(block.data)
         # Of packed calls, `values` are the four that each variant's codes stand for.
         values, moments = self._packed(block.data, at) if packed else self._dense(block, at, space)
@@ -66,6 +108,9 @@ class Standardiser:
         if not self.options.center:
             roots = np.sqrt(dense.weights_or_ones(self.weights, values.shape[1]))
             values += np.outer(mean, roots)
+        if self.removal:
+            moments, mean = np.vstack([moments, fitted]), mean + fitted[0]
+            moments[2] *= moments[2] > EXPLAINED * fitted[1]
         multiplier = None if self.factor is None else self.factor[at]
         if self.known:
             multiplier = self.known.multiplier[at]

@@ -17,6 +17,8 @@ from . import covariance
 from . import job as costs
 from .job import Estimate, Problem, eigen_seconds
 
+REMOVAL_BYTES = 32  # for each value of a block whose groups and covariates are fitted
+
 
 def transposed_source(problem: Problem) -> Source | None:
     source, chosen = problem.source, problem.features.chosen
@@ -32,13 +34,15 @@ def estimate(problem: Problem) -> Estimate:
         raise OptionError(
             'solver="gram" needs the number of rows; call the Dask array\'s compute_chunk_sizes()'
         )
-    results = 8 * width * (round_up(count, 8) + 4)
+    results = 8 * width * (round_up(count, 8) + 4) + 2 * problem.effects_bytes
     work = rows**2 * width
     demand = Demand(
         seconds=work * costs.BLAS_PRODUCT + 4 * costs.SWEEP * rows * width,
         state=8 * rows**2,
         scratch=covariance.scratch_bytes(rows),
-        per_value=20 + 24 * (problem.options.missing == "mean" or has_packed_calls(source)),
+        per_value=20
+        + 24 * (problem.options.missing == "mean" or has_packed_calls(source))
+        + REMOVAL_BYTES * bool(problem.scan.design),
         shared=results,
         solve=max(covariance.solve_bytes(rows, count, 0), 4 * results + problem.model_bytes // 2),
     )
@@ -58,7 +62,10 @@ def estimate(problem: Problem) -> Estimate:
     seconds = 2 * times * source.seconds_per_pass + work * costs.FLOAT32_PRODUCT
     seconds += eigen_seconds(rows, count, machine.cores) + 7 * costs.SWEEP * rows * width
     seconds += width * count * (2 * rows + 12 * count) * costs.BLAS_PRODUCT  # the loadings
-    return Estimate("gram", budget, 2 * times, seconds, demand.peak(budget), sizes, 2)
+    surveys = problem.scan.steps.poisson
+    return Estimate(
+        "gram", budget, 2 * times + surveys, seconds, demand.peak(budget), sizes, 2 + surveys
+    )
 
 
 def _gathering(
@@ -74,9 +81,7 @@ def _gathering(
     lanes = machine.total_threads if machine.client and not whole else 1
     ceiling = machine.worker_memory if machine.client else machine.memory
     sharers = machine.worker_threads if machine.client else 1
-    options = problem.options
-    changed = options.preprocess or options.clip or options.missing == "mean"
-    each = rows * (8 if changed else source.dtype.itemsize)
+    each = rows * (8 if problem.scan.steps.changes_values else source.dtype.itemsize)
     band, least = min(width, (ceiling - budget.memory) // sharers // each), max(block, width // 64)
     if band < min(width, least):
         raise too_little_memory(what, budget.memory + sharers * each * least, ceiling)

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from ..kernels.blocks import DENSE_PIECE
-from ..kernels.effects import DENSE_GROUPS
+from ..kernels.effects import DENSE_GROUPS, Effects
 from ..kernels.eigen import uses_full_decomposition
 from ..options import ModelOptions
 from ..passes.budgets import Demand, choose_budget
 from ..passes.machine import Machine
 from ..passes.runner import Runner
 from ..passes.tasks import Budget
-from ..sources.cursor import values_of
 from ..sources.features import Features
 from ..sources.scans import RowScan
 from ..summaries.accumulator import Accumulator
@@ -85,6 +84,16 @@ class Problem:
         return SWEEP * (sweeps * self.values + 4 * self.rows)
 
     @property
+    def groups(self) -> int:
+        return 1 if self.scan.levels is None else len(self.scan.levels)
+
+    @property
+    def effects_bytes(self) -> int:
+        """Of a fit's coefficients."""
+        design = self.scan.design
+        return 8 * self.width * (self.groups + len(design.covariates) + 2) if design else 0
+
+    @property
     def model_bytes(self) -> int:
         total = self.features.total
         return 8 * self.count * (2 * self.width + total) + VECTOR_BYTES * total
@@ -96,10 +105,9 @@ class Problem:
     def within_memory(self, demand: Demand, what: str) -> Budget:
         """The budget for a demand, to which that of groups and covariates is first added."""
         if design := self.scan.design:
-            groups = 1 if self.scan.levels is None else len(self.scan.levels)
-            terms = 1 + len(design.covariates)
+            groups, terms = self.groups, 1 + len(design.covariates)
             fills = self.options.missing == "mean" and not self.streamed
-            held = 8 * self.width * (groups * terms * (terms + 1) if fills else groups + terms)
+            held = 8 * self.width * groups * terms * (terms + 1) if fills else self.effects_bytes
             demand.state, demand.solve = demand.state + held, demand.solve + 5 * held
             demand.scratch += 6 * held + 40 * DENSE_PIECE * self.source.sparse
             demand.shared += 3 * held + 16 * terms * (self.source.stored_rows or 0)
@@ -169,9 +177,9 @@ class Job:
         """A checkpoint entry's name, which tells passes over filled data from the others."""
         return self._stage + name
 
-    def scaling(self, data: Accumulator) -> Scaling:
+    def scaling(self, data: Accumulator, effects: Effects | None = None) -> Scaling:
         """The scaling from a whole pass, which must agree with that of the pass before."""
-        factor, effects = self.problem.features.factor, self.scan.steps.effects
+        factor, effects = self.problem.features.factor, effects or self.scan.steps.effects
         scaling = Scaling.of(data, self.options, factor, self.unclipped, effects)
         scaling.check_finite()
         if self.seen:
@@ -194,11 +202,7 @@ class Job:
         """Find each feature's mean over the values that it has, and from now on fill gaps."""
         scan, budget = self.problem.scan, self.problem.survey_budget(48)
         if scan.design:  # the residuals' mean is zero
-            covariates = scan.sides.get("covariates")
-            origin = (
-                np.nanmean(values_of(covariates, scan.source.chosen), 0) if covariates else unset()
-            )
-            make = partial(GappyLeastSquares, scan.levels, origin)
+            make = partial(replace, GappyLeastSquares.of(scan.levels, scan.all_of("covariates")))
             effects = self.runner.fold("means", scan, make, budget).effects()
             fill = np.where(np.isnan(effects.offsets).all(axis=0), np.nan, 0)
         else:

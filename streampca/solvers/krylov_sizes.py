@@ -13,7 +13,7 @@ from ..sizes import round_up
 from ..sources.scans import RowScan
 from . import job as costs
 from .gram_folds import stays_packed
-from .gram_sizes import transposed_source
+from .gram_sizes import REMOVAL_BYTES, transposed_source
 from .job import Estimate, Problem
 
 EXPECTED_STEPS = 5
@@ -78,15 +78,16 @@ def _estimate_on_samples_side(problem: Problem, block: int, capacity: int) -> Es
     rows, width, count, options = problem.rows, problem.width, problem.count, problem.options
     transposed, machine = transposed_source(problem), problem.machine
     assert transposed
-    weighted = "sample_weight" in problem.scan.sides
-    packed = has_packed_calls(problem.source) and stays_packed(options, weighted)
+    packed = has_packed_calls(problem.source) and stays_packed(options, bool(problem.scan.sides))
     one, loadings = 8 * rows * block, 8 * width * round_up(count, 16)
     held = 8 * rows * capacity + 24 * capacity**2 + 2 * costs.VECTOR_BYTES * width
+    held += 3 * problem.effects_bytes
     labels = sum(array.index_bytes for array in problem.source.arrays)
     products = 4 * problem.values * block
     copies = 8 * (
         bool(options.preprocess) + bool(options.clip) + (problem.source.chosen is not None)
     )
+    copies += REMOVAL_BYTES * bool(problem.scan.design)
     copies += EXPANDED_BYTES * has_packed_calls(problem.source)
     demand = Demand(
         seconds=EXPECTED_STEPS * (products * costs.BLAS_PRODUCT + 5 * costs.SWEEP * problem.values),
@@ -120,7 +121,7 @@ def on_samples_side(estimate: Estimate) -> bool:
 def estimate(problem: Problem) -> Estimate:
     """On the side that is faster, which can be the samples' only along the storage."""
     source = problem.source
-    if problem.scan.design or not (is_feature_major(source) and transposed_source(problem)):
+    if not (is_feature_major(source) and transposed_source(problem)):
         return estimate_for_side(problem, False)
     found = []
     with suppress(MemoryLimitError):

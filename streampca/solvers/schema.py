@@ -57,7 +57,7 @@ SCHEMA: Schema = {
         RotatedCovariance, _fields("moments squares shift remainder basis rotated")
     ),
     "GappyLeastSquares": Record(
-        GappyLeastSquares, _fields("levels origin design products"), {"levels": None}
+        GappyLeastSquares, _fields("levels origin basis design products"), {"levels": None}
     ),
     "Product": Record(Product, _fields("moments squares basis count product")),
     "Statistics": Record(Statistics, _fields("variances low high nonzero missing rows")),

@@ -98,10 +98,10 @@ class RowScan:
     def inputs(self, span: Span) -> list[Hashable]:
         return self.source.inputs(span)
 
-    def all_weights(self) -> np.ndarray | None:
-        """The weight of each sample in use, in the order in which they are read; unchecked."""
-        weights = self.sides.get("sample_weight")
-        return None if weights is None else values_of(weights, self.source.chosen)[:, 0]
+    def all_of(self, name: str) -> np.ndarray | None:
+        """A side column's row for each sample in use, in the order of reading; unchecked."""
+        column = self.sides.get(name)
+        return None if column is None else values_of(column, self.source.chosen)
 
     def blocks(
         self, span: Span, limits: Limits, space: Workspace, tally: ReadCounts, inputs: Inputs = ()

@@ -135,25 +135,42 @@ class LeastSquares:
 class GappyLeastSquares:
     """The same fit over the values that each feature has, from its own normal equations.
 
-    With t = (1, covariates - origin), `design` holds each group's and feature's Σ w t tᵀ, and
-    `products` its Σ w t x.
+    With t = (1, (covariates - origin) @ basis), `design` holds each group's and feature's Σ w t tᵀ,
+    and `products` its Σ w t x.
     """
 
     levels: Array | None
     origin: Array
+    basis: Array
     design: Array = field(default_factory=unset)
     products: Array = field(default_factory=unset)
 
+    @classmethod
+    def of(cls, levels: Array | None, covariates: Array | None) -> Self:
+        """The basis makes the covariates orthonormal, so that their squares lose no digits."""
+        if covariates is None:
+            return cls(levels, unset(), np.zeros((0, 0)))
+        rows = covariates[np.isfinite(covariates).all(axis=1)]
+        origin, sizes = rows.sum(axis=0) / max(1, len(rows)), np.sqrt(dense.squares(rows))
+        sizes[sizes == 0] = 1
+        _, lengths, turn = np.linalg.svd((rows - origin) / sizes, full_matrices=False)
+        real = lengths > COLLINEAR
+        return cls(levels, origin, (turn[real] / sizes).T / lengths[real])
+
     def update(self, block: Block, space: Workspace) -> None:
-        size = 1 + len(self.origin)
+        size = 1 + self.basis.shape[1]
         if not len(self.design):
             groups = 1 if self.levels is None else len(self.levels)
             self.design = np.zeros((size, size, groups, block.data.shape[1]))
             self.products = np.zeros(self.design.shape[1:])
         for piece in block.dense_pieces():
             design, gaps = Terms.of(piece), piece.gaps()
-            present, values = (~gaps).astype(float), np.where(gaps, 0.0, piece.data)
-            terms = np.column_stack([np.ones(len(piece)), design.covariates - self.origin]).T
+            present = np.logical_not(gaps if gaps.any() else gaps[:, :1]).astype(float)
+            values, turned = (
+                np.where(gaps, 0.0, piece.data),
+                (design.covariates - self.origin) @ self.basis,
+            )
+            terms = np.column_stack([np.ones(len(piece)), turned]).T
             weighted = terms * dense.weights_or_ones(piece.weights, len(piece))
             for a in range(size):
                 self.products[a, design.groups] += design.indicator(weighted[a]).T @ values
@@ -188,4 +205,4 @@ class GappyLeastSquares:
         offsets = means - shift - np.einsum("agf,af->gf", centres, slopes)
         explained = (weights * (means - shift) ** 2).sum(axis=0) + (slopes * cross).sum(axis=0)
         offsets[weights == 0] = np.nan
-        return Effects(self.levels, shift, offsets, self.origin, slopes, explained)
+        return Effects(self.levels, shift, offsets, self.origin, self.basis @ slopes, explained)

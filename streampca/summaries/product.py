@@ -34,7 +34,7 @@ class Product(Variances):
     def _add_between(self, rows: Array) -> None:
         super()._add_between(rows)
         self._pending.append(rows)
-        if 2 * len(self._pending) >= self.count // 2:
+        if sum(map(len, self._pending)) >= self.count // 2:
             self.finish(Workspace())
 
     def finish(self, space: Workspace) -> None:

@@ -19,7 +19,7 @@ from streampca import DataError, OptionError
 X, MONTH, TIME = seasonal(1500, 48)
 BOTH = {"groups": MONTH, "covariates": TIME}
 LEFT = residuals(X, **BOTH)
-SOLVERS = ["covariance", "incremental", "krylov"]
+SOLVERS = ["covariance", "incremental", "krylov", "gram"]
 
 
 def assert_same_scores(found, expected):
@@ -199,9 +199,22 @@ def test_gaps_and_clipping(solver):
     np.testing.assert_allclose(clipped.transform(X, **BOTH), plain.transform(LEFT), atol=1e-3)
 
 
-def test_a_feature_that_is_all_effect_is_constant():
+@pytest.mark.parametrize("solver", ["gram", "krylov"])
+def test_along_feature_major_storage(tmp_path, solver):
+    wide, month, time = seasonal(200, 3000)
+    weights, powers = np.arange(200) % 3, np.column_stack([(2e3 + time) ** n for n in (1, 2, 3)])
+    np.save(tmp_path / "x.npy", np.asfortranarray(wide))
+    known, rows = {"groups": month, "covariates": powers}, np.repeat(np.arange(200), weights)
+    pca = streampca.fit(tmp_path / "x.npy", 3, solver=solver, sample_weight=weights, **known)
+    left = residuals(wide[rows], month[rows], np.vander(time[rows] / 100 - 1, 4)[:, :3])
+    assert_accurate(pca, left)
+    assert_same_scores(pca.transform(wide, **known)[rows], pca_scores(pca, left))
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_feature_that_is_all_effect_is_constant(solver):
     data = np.column_stack([X[:, :5], 0.1 * MONTH + 0.3 * TIME])
-    pca = streampca.fit(data, 3, scale=True, **BOTH)
+    pca = streampca.fit(data, 3, scale=True, solver=solver, **BOTH)
     assert (pca.var_[5], pca.scale_[5]) == (0, 1)
     assert_accurate(pca, np.column_stack([LEFT[:, :5], np.zeros(1500)]), scale=True)
 

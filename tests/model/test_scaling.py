@@ -14,7 +14,7 @@ from streampca import DataError, OptionError
 RNG = np.random.default_rng(0)
 COUNTS = RNG.poisson(RNG.random((900, 3)) @ RNG.gamma(0.5, 4, (3, 50))).astype(np.uint16)
 COUNTS[7] = COUNTS[:, 11] = 0
-SOLVERS = ["covariance", "incremental", "krylov"]
+SOLVERS = ["covariance", "incremental", "krylov", "gram"]
 
 
 def hyperspy_scaled(counts):

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import zarr
-from reference import assert_accurate, assert_within_bound, planted
+from reference import assert_accurate, assert_within_bound, planted, residuals
 from streaming import flipping, sloped, unsealed
 from surroundings import store
 
@@ -28,6 +28,14 @@ from streampca.summaries.covariance import Covariance
 
 TALL, WIDE = planted(3200, 48), planted(40, 4000)
 GAPPY = np.where(np.random.default_rng(1).random(TALL.shape) < 0.01, np.nan, TALL)
+KNOWN = {
+    "groups": np.array(["a", "b", "c"])[np.arange(3200) // 1100],
+    "covariates": np.arange(3200),
+}
+FEW, COUNTS = {"groups": np.arange(40) % 3}, np.rint(np.abs(3 * TALL))
+HOLED, HOLED_LEFT = TALL.copy(), residuals(TALL, **KNOWN)
+HOLED[0, 0], HOLED_LEFT[0, 0] = np.nan, 0
+HOLED_LEFT[1:, :1] = residuals(TALL[1:, :1], *(each[1:] for each in KNOWN.values()))
 
 
 def filled(data):
@@ -43,6 +51,15 @@ CASES = {
     "gram": (WIDE, {"solver": "gram"}, WIDE, {}),
     "clip": (TALL, {"scale": True, "clip": 1.5}, TALL, {"scale": True, "clip": 1.5}),
     "mean": (GAPPY, {"missing": "mean"}, filled(GAPPY), {}),
+    "effects": (TALL, KNOWN, residuals(TALL, **KNOWN), {}),
+    "effects, filled": (HOLED, KNOWN | {"missing": "mean", "solver": "krylov"}, HOLED_LEFT, {}),
+    "effects by gram": (WIDE, FEW | {"solver": "gram"}, residuals(WIDE, **FEW), {}),
+    "poisson": (
+        COUNTS,
+        {"scale": "poisson"},
+        COUNTS / np.sqrt(np.outer(COUNTS.sum(1), COUNTS.sum(0))),
+        {},
+    ),
     "gram and mean": (GAPPY[:60], {"solver": "gram", "missing": "mean"}, filled(GAPPY[:60]), {}),
 }
 

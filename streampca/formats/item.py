@@ -12,6 +12,7 @@ from ..storage.locations import LocalLocation, Location
 from ..storage.nodes import Node
 from ..storage.zarr.store import StoreLocation, ZarrNode
 from .foreign import is_a
+from .labels import Labels
 from .lookup import is_sparse_group
 from .variable import Variable
 
@@ -19,10 +20,12 @@ Tree = tuple[Node, str | None]  # a root, and the dataset that is asked for belo
 
 
 class Roles(NamedTuple):
-    """Names that options give. A table's column of such a name is no feature."""
+    """What decides which of a table's columns are features. One that an option names is none."""
 
     ids: tuple[str, ...] = ()  # which must exist, and which results carry
     sides: tuple[str, ...] = ()  # each of which may instead be a path
+    expected: Labels | None = None  # the features of a model, or its components
+    first: Labels | None = None  # the features of the first of several shards
 
 
 NO_ROLES = Roles()

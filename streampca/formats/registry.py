@@ -7,11 +7,12 @@ from functools import partial
 from ..errors import UnsupportedDataError
 from ..options import Data
 from ..storage.nodes import Node
-from . import cells, cf, frames, hdfstore, instruments, matlab, objects
+from . import cells, cf, hdfstore, instruments, matlab, objects
 from .foreign import is_a
 from .item import NO_ROLES, Format, Item, Roles
 from .lookup import DatasetNotFoundError
 from .market import TenxFolder
+from .tables import finding, frames
 from .variable import Variable
 
 
@@ -73,6 +74,7 @@ def find_variable(
 
 FORMATS: dict[str, Format] = {
     "NumPy": Objects("numpy ndarray", objects.numpy_array),
+    "Parquet, Arrow": finding.ColumnarFiles(),
     "AnnData file": Convention(cells.anndata),
     "10x": Convention(cells.tenx),
     "loom": Convention(cells.loom),
@@ -82,12 +84,10 @@ FORMATS: dict[str, Format] = {
     "NeXus": Convention(instruments.nexus),
     "CF": Convention(cf.any_array, in_groups=False),
     "10x folder": TenxFolder(),
-    "pandas": Objects("pandas DataFrame", frames.pandas_frame),
+    "CSV": finding.TextFiles(),
+    "frames": finding.Frames(),
     "pandas column": Objects("pandas Series", frames.pandas_series),
-    "Polars": Objects("polars DataFrame", frames.arrow_frame),
-    "Arrow": Objects("pyarrow Table RecordBatch", frames.arrow_frame),
     "Dask": Objects("dask.array Array", objects.dask_array),
-    "Dask frame": Objects("dask.dataframe DataFrame", frames.dask_frame),
     "Dask column": Objects("dask.dataframe Series", frames.dask_series),
     "xarray": Objects("xarray DataArray", objects.data_array),
     "xarray Dataset": Objects("xarray Dataset", objects.xarray_dataset, True),

@@ -18,6 +18,7 @@ from .remote import RemoteLocation, as_file, is_url
 from .zarr import METADATA_FILES
 from .zarr.store import ZarrNode
 
+SHARD_SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".feather", ".ipc")
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _ZIP_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")
 _LFS_POINTER = b"version https://git-lfs"
@@ -37,10 +38,45 @@ def _without_file_scheme(text: str) -> str:
     return path if os.path.lexists(path) and not os.path.lexists(decoded) else decoded
 
 
+def _entries(folder: Location) -> dict[str, bool]:
+    """The names in a folder, and whether each is a folder."""
+    if isinstance(folder, RemoteLocation):
+        return folder._listing()
+    with os.scandir(folder.name) as entries:
+        return {entry.name: entry.is_dir() for entry in entries}
+
+
+def _shards_in(folder: Location) -> Iterator[Location]:
+    """The Parquet and Arrow files of a data set, which may be partitioned as key=value folders."""
+    for name, is_folder in _entries(folder).items():
+        if is_folder and "=" in name and not name.startswith("."):
+            yield from _shards_in(folder.child(name))
+        elif not is_folder and name.endswith(SHARD_SUFFIXES) and not name.startswith((".", "_")):
+            yield folder.child(name)
+
+
+def _shards(location: Location) -> list[Location]:
+    """The files that a folder of tables stands for, or else the location itself."""
+    if isinstance(location, RemoteLocation):
+        suffix = os.path.splitext(location.name)[1]
+        if not location.listable or suffix not in ("", *SHARD_SUFFIXES):
+            return [location]
+    elif not os.path.isdir(location.name):
+        return [location]
+    try:
+        if any(location.child(name).exists() for name in METADATA_FILES):
+            return [location]
+        if not _entries(location):
+            return [location]
+    except OSError:  # a file may be readable where listing is not allowed
+        return [location]
+    return list(_shards_in(location)) or [location]
+
+
 def locate(
     path: str | os.PathLike[str], storage_options: Mapping[str, object] | None
 ) -> list[Location]:
-    """The one location that a path names, or those that it matches as a glob."""
+    """The one location that a path names, or those that it stands for as a glob or a folder."""
     text = _without_file_scheme(os.fspath(path))
     found: Sequence[Location]
     if is_url(text):
@@ -50,28 +86,20 @@ def locate(
         text = os.path.expanduser(text)
         name = os.path.abspath(text)
         if os.path.lexists(text) or not glob.has_magic(text):
-            return [LocalLocation(name)]
-        found = [LocalLocation(os.path.abspath(match)) for match in glob.glob(text, recursive=True)]
+            matches = [name]
+        else:
+            matches = glob.glob(text, recursive=True)
+        found = [LocalLocation(os.path.abspath(match)) for match in matches]
     if not found:
         raise NotFoundError(f"nothing matches {name}")
+    if len(found) == 1 or not found[0].remote:  # each look into a remote folder costs requests
+        found = list({each.name: each for one in found for each in _shards(one)}.values())
     return sorted(found, key=_natural)
-
-
-def _text_batches(name: str, head: bytes) -> str:
-    first = re.split(r"[\s,;]+", head.decode(errors="replace").partition("\n")[0].strip())
-    numbered = first == list(map(str, range(len(first))))  # as pandas names columns
-    is_data = not numbered and all(re.fullmatch(r"[-+.\deE]+|nan", word) for word in first)
-    header = ", header=None" * is_data
-    reader = f"pandas.read_csv({name!r}, sep=None, engine='python'{header}, chunksize=100_000)"
-    return f"rows.select_dtypes('number').filter(regex='^(?!Unnamed: 0)') for rows in {reader}"
 
 
 def _other_format(name: str, head: bytes) -> tuple[str, str] | None:
     """A format that is not read here, and the code that gives its rows as batches."""
     stem = name.lower().removesuffix(".gz")
-    if head.startswith(b"PAR1"):
-        batches = f"pyarrow.parquet.ParquetFile({name!r}).iter_batches()"
-        return "Parquet", f"batch.to_pandas().select_dtypes('number') for batch in {batches}"
     if not head.startswith(b"MATLAB 7") and (head.startswith(b"MATLAB") or stem.endswith(".mat")):
         largest = f"max(scipy.io.loadmat({name!r}).values(), key=numpy.size)"
         return "a MATLAB file older than v7.3", f"[{largest}]"
@@ -81,9 +109,6 @@ def _other_format(name: str, head: bytes) -> tuple[str, str] | None:
         return "a NumPy archive", f"[max(numpy.load({name!r}).values(), key=numpy.size)]"
     if stem.endswith(".mtx"):
         return "a Matrix Market file", f"[scipy.io.mmread({name!r})]"
-    is_text = head.isascii() and b"\n" in head and b"\0" not in head
-    if is_text or stem.endswith((".csv", ".tsv", ".txt")):
-        return "text, such as CSV", _text_batches(name, head)
     return None
 
 
@@ -98,8 +123,9 @@ def _unreadable(name: str, head: bytes) -> Exception:
             f"Feed it in as batches: streampca.fit({other[1]})"
         )
     return UnsupportedDataError(
-        f"{name} is not a Zarr, HDF5, NetCDF or .npy file. Other formats go in as batches of "
-        "rows: streampca.fit(batch for batch in reader)"
+        f"{name} is not a Zarr, HDF5, NetCDF or .npy file, nor Parquet or Arrow. A table of text "
+        "must be named .csv, .tsv or .txt. Other formats go in as batches of rows: "
+        "streampca.fit(batch for batch in reader)"
     )
 
 

@@ -1,0 +1,1 @@
+"""Tables, in files and in memory. `columns` says which columns are features and which are ids."""

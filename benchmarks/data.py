@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from . import tabular
+
 FOLDER = Path(tempfile.gettempdir(), "streampca-benchmarks")
 RANK = 200
 NOISE = 0.1
@@ -17,6 +19,8 @@ SUFFIXES = {
     "memory": ".npy",
     "h5ad": ".h5ad",
     "files": "",
+    "parquet": "",
+    "csv": ".csv",
 }
 
 
@@ -95,6 +99,8 @@ def _write(workload, path):
 
         matrix = counts(workload).asformat("csc" if codec == "csc" else "csr")
         anndata.AnnData(matrix).write_h5ad(path, compression="gzip" if codec == "gzip" else None)
+    elif kind in ("parquet", "csv"):
+        tabular.write(workload, path, lambda rows: dense_blocks(workload, rows))
     elif kind == "files":
         path.mkdir()
         for first, block in dense_blocks(workload, workload.chunks[0]):
@@ -175,6 +181,9 @@ def whole_chunks(array, rows):
 
 def read_loop(workload, path, rows):
     """Batches, as a user's own loop would read and prepare them."""
+    if workload.storage in ("parquet", "csv"):
+        yield from tabular.read_loop(workload, path, rows)
+        return
     if workload.storage.startswith("files"):
         import h5py
 

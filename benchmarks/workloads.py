@@ -76,6 +76,8 @@ NAMED = {
     "cells": CELLS,
     "cells-pipeline": replace(GENES, variant="pipeline", peers=("scanpy",), target=3),
     "cluster": replace(TALL, task="cluster", peers=("scanpy", "dask-ml")),
+    "parquet": Workload(400_000, 384, "parquet", peers=("sklearnex",), target=2.2),
+    "csv": Workload(400_000, 100, "csv", peers=("sklearnex",), target=1),
     "tall-all": replace(TALL, k=None, peers=("sklearnex",)),
     "cells-recipe": _job("recipe", 100_000, 20_000, "h5ad none", k=50, density=0.06, target=3),
     "anomalies": _job("anomalies", 7300, 90 * 180, "files netcdf", k=10, target=5),

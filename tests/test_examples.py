@@ -6,12 +6,12 @@ from pathlib import Path
 import anndata
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from eofs.standard import Eof
 from reference import assert_accurate, scaled
-
-import streampca
+from scipy.spatial import KDTree
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
@@ -87,13 +87,16 @@ def test_the_spectrum_image_agrees_with_hyperspys_formula(tmp_path, capsys, monk
     np.testing.assert_allclose(np.load("clean.npy"), expected.reshape(40, 40, -1), atol=1e-5)
 
 
-def test_embeddings_come_out_white(tmp_path, capsys):
-    example = run("embeddings", capsys, "nearest to row 7\n")
-    example["write_shards"](tmp_path)
-    vectors = np.concatenate([np.load(path) for path in sorted(tmp_path.iterdir())], dtype=float)
-    example["whiten"](tmp_path)
-    pca, whitened = streampca.load(tmp_path / "model.h5"), np.load(tmp_path / "whitened.npy")
-    assert_accurate(pca, vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
-    np.testing.assert_allclose(np.cov(whitened.T), np.eye(32), atol=1e-5)
-    query = example["embed"](vectors[-1], *pca.affine())
-    np.testing.assert_allclose(query, whitened[-1], atol=1e-4)
+def test_embeddings_keep_their_ids_and_neighbours(tmp_path, capsys):
+    example = run("embeddings", capsys, "nearest to doc-0-7\n")
+    shards, reduced = tmp_path / "shards", tmp_path / "reduced"
+    example["write_shards"](shards)
+    pca, vectors = example["reduce"](shards, reduced), example["vectors_in"](shards)
+    unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    assert_accurate(pca, unit)
+    assert pd.read_parquet(reduced)["id"].equals(pd.read_parquet(shards)["id"])
+    scores = scaled(unit) @ np.linalg.svd(scaled(unit), full_matrices=False)[2][:32].T
+    assert_same_scores(example["vectors_in"](reduced), scores, pca)
+    before, after = (KDTree(x).query(x[:200], 11)[1][:, 1:] for x in (unit, scores))
+    kept = np.mean([len(np.intersect1d(a, b)) for a, b in zip(before, after, strict=True)])
+    assert example["surviving"](shards, reduced) == pytest.approx(kept, abs=0.02)

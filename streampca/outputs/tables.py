@@ -16,7 +16,7 @@ from ..storage.tables.arrays import storage_of
 from .ids import Ids
 from .sinks import Array, Sink, Target
 
-ROW_GROUP_BYTES = 2**23
+ROW_GROUP_BYTES = 2**22
 FORMULA = r"^(?:[\t\r]|\s*[-+=@])"
 PLAIN_NUMBER = r"^[-+]?\d+(?:\.\d+)?$"
 
@@ -66,6 +66,7 @@ class TableSink(Sink):
         if self.held:
             self.emit(pa.Table.from_batches(self.held))
         self.held = []
+        pa.default_memory_pool().release_unused()
 
 
 @contextmanager

@@ -78,7 +78,7 @@ def describe(
     @cache
     def head(at: int) -> pa.Array | list[str]:
         present = (storage_of(batch[0]) for batch in table.scan([names[at]], SAMPLED_ROWS))
-        values = next((each for each in present if each.null_count < len(each)), [])
+        values: pa.Array = next((each for each in present if each.null_count < len(each)), [])
         return [
             each.as_py() if kinds[at] is Kind.TEXT else each for each in values if each.is_valid
         ]

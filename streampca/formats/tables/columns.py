@@ -17,6 +17,7 @@ from ..variable import Variable
 
 DIMS = ("index", "column")
 SAMPLED_ROWS = 200
+SHOWN_NAMES = 30
 VECTOR = "vector column"  # a note among the features' columns, which names the one they came from
 TITLE = "long_name"  # the attribute that keeps an index's own name
 
@@ -178,3 +179,16 @@ def table_variable(
     else:
         coords += features
     return Variable(values, DIMS, (0,), coords, sides)
+
+
+def roles_shown(samples: Labels, features: Labels) -> dict[str, str]:
+    """Which columns of a table are what, for printing; nothing for other data."""
+    if samples.dims + features.dims != DIMS:
+        return {}
+    vector, index = vector_name(features), features.index(DIMS[1])
+    names = (" ".join(map(str, each)) for each in zip(*(c.load() for c in index), strict=True))
+    ids = dict.fromkeys(each.attrs.get(TITLE, each.name) for each in samples.coords)
+    return {
+        "features": f"the vectors in {vector}" if vector else listing(names, SHOWN_NAMES),
+        "ids": listing(ids, SHOWN_NAMES) or "none",
+    }

@@ -106,7 +106,7 @@ def _frame(
         features, width = str(names[at]), vector_width(head(at), names[at], roles, name)
         stored = getattr(getattr(dtypes[at], "pyarrow_dtype", None), "value_type", None)
         narrow = {"float": "f4", "halffloat": "f2"}.get(str(stored))
-        dtype = np.dtype(narrow or getattr(head(at)[0], "dtype", float))
+        dtype = np.dtype(narrow or getattr(head(at)[0], "dtype", "f8"))
         dtype = with_room_for_gaps(dtype) if dtype.kind != "O" else np.dtype(float)
         convert = partial(_vectors, dtype, width, f"{features!r} in {name}")
     else:

@@ -19,7 +19,8 @@ Row = Sequence[str | None]
 
 UNNAMED_INDEX = "__index_level_0__"
 HEAD_ROWS = 200
-PADDED = {"null_padding": True, "parallel": False, "header": False}
+STRICT: dict[str, object] = {"skiprows": 0}
+PADDED: dict[str, object] = {"null_padding": True, "parallel": False, "header": False}
 
 
 class Header(NamedTuple):
@@ -91,8 +92,7 @@ def _names(given: Row) -> list[str]:
 
 def _dialect(read: TextReader) -> tuple[dict[str, object], list[str]]:
     """The least lenient way in which the file is a table: a title or a note is a short row."""
-    options: dict[str, object]
-    for options in ({"skiprows": 0}, dict(PADDED)):
+    for options in (STRICT, PADDED):
         with suppress(duckdb.InvalidInputException):
             if len(columns := read(**options).columns) > 1 or options == PADDED:
                 return options, columns

@@ -138,7 +138,7 @@ class Survey:
 def converters(
     surveys: Iterable[Survey], ids: Collection[str], sides: Collection[str], file: str
 ) -> dict[str, Converter]:
-    """For the columns that are more than text. A doubtful mark goes by the other columns."""
+    """A doubtful mark goes by the other columns."""
     surveys = list(surveys)
     of_file = {s.marks[0] for s in surveys if len(s.marks) == 1 and s.name not in ids}
     found: dict[str, Converter] = {}
@@ -153,4 +153,6 @@ def converters(
                 found[name] = partial(to_numbers, ".")
         elif each.is_numeric and (each.marks or not is_named):
             found[name] = partial(to_numbers, each.mark(of_file, file))
+        else:
+            found[name] = partial(_to_exact, pa.string())
     return found

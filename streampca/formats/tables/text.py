@@ -18,13 +18,16 @@ from .headers import UNNAMED_INDEX, Header, find_header, is_unnamed
 from .spelling import TOTALS, Survey, converters
 
 
+def _is_filled(column: pa.Array) -> pa.Array:
+    if column.type != pa.string():
+        return column.is_valid()
+    return pc.not_equal(pc.utf8_trim_whitespace(column), "").fill_null(False)
+
+
 def _without_empty_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
-    first, *others = batch.columns
-    if not all(column.null_count for column in others):
+    if not all(_is_filled(column).false_count for column in batch.columns):
         return batch
-    if first.type == pa.string():  # a line of spaces
-        first = pc.if_else(pc.utf8_is_space(first), None, first)
-    return batch.filter(reduce(pc.or_, (column.is_valid() for column in (first, *others))))
+    return batch.filter(reduce(pc.or_, map(_is_filled, batch.columns)))
 
 
 def _parse(
@@ -32,8 +35,12 @@ def _parse(
 ) -> tuple[ParsedTable, list[Survey]]:
     """With these columns as text, and the others as DuckDB takes them."""
     pairs = zip(header.read_as, header.names, strict=True)
-    types = {own: "VARCHAR" for own, name in pairs if name in texts}
-    reader = read.batches(read(**header.options, **({"dtype": types} if types else {})))
+    options = dict(header.options)
+    if types := {own: "VARCHAR" for own, name in pairs if name in texts}:
+        options["dtype"] = types
+    if named_ids(header.names, item.roles):  # of which NA may be one; the surveys know the gaps
+        options["na_values"] = [""]
+    reader = read.batches(read(**options))
     schema = pa.schema(zip(header.names, reader.schema.types, strict=True))
     surveys = {at: Survey(each.name) for at, each in enumerate(schema) if each.type == pa.string()}
 
@@ -105,5 +112,5 @@ def describe_text(item: Item) -> Variable:
     blank = {each.name for each in surveys if not each.cells and is_unnamed(each.name)}
     fields = (each for each in table.schema if each.name not in blank)
     table.schema = pa.schema((each.name, types.get(each.name, each.type)) for each in fields)
-    labels = [each.name for each in surveys if each.name not in types]
+    labels = [each.name for each in surveys if types.get(each.name) in (None, pa.string())]
     return describe(table, item, [UNNAMED_INDEX], labels)

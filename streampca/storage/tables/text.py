@@ -20,8 +20,10 @@ from .files import IpcTable, RangeFile
 
 GAPS = ["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "<NA>"]
 BATCH_BYTES = 2**21
+BUFFER_BYTES = 2**22  # by default each thread holds several of 32 MB
 MOST_THREADS = 4  # each holds buffers, and the memory ceiling is not known while opening
-_OTHER_COMPRESSIONS = {".bz2": bz2.open, ".xz": lzma.open}  # DuckDB has gzip and zstd
+# DuckDB has gzip and zstd.
+_OTHER_COMPRESSIONS: dict[str, Any] = {".bz2": bz2.open, ".xz": lzma.open}
 
 
 class TextReader:
@@ -34,14 +36,14 @@ class TextReader:
         """Columns are numbers or text, since it would round a fraction among integers."""
         return self.connection.read_csv(
             self.path,
-            na_values=GAPS,
             auto_type_candidates=["DOUBLE", "VARCHAR"],
             # What it would guess for these can swallow rows without a word.
             quotechar='"',
             comment="",
             hive_partitioning=False,
             sample_size=2048,
-            **options,
+            buffer_size=BUFFER_BYTES,
+            **{"na_values": GAPS, **options},
         )
 
     @staticmethod

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from ..formats.foreign import is_a
 from ..formats.labels import Coordinate, Labels
 from ..formats.tables.columns import DIMS, TITLE
 from ..formats.times import instants
@@ -20,10 +19,6 @@ REAL_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
 
 def _loaded(coordinate: Coordinate) -> pa.Array:
     """Flattened. CF times become dates, or text if their calendar has days that ours lacks."""
-    if is_a(coordinate.values, "pandas", "Series") and coordinate.values.dtype.kind in "iu":
-        return pa.array(np.asarray(coordinate.values.astype(object)), from_pandas=True).cast(
-            pa.uint64() if coordinate.values.dtype.kind == "u" else pa.int64()
-        )
     values, attrs = coordinate.load().ravel(), coordinate.attrs
     if values.dtype.kind != "M" and (times := instants(values, attrs)) is not None:
         calendar = attrs.get("calendar", "standard").lower()
@@ -36,21 +31,20 @@ def _loaded(coordinate: Coordinate) -> pa.Array:
     if values.dtype != object:
         return pa.array(values)
     try:
-        found = pa.array(values, from_pandas=True)
+        return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):
         return pa.array([None if each is None else str(each) for each in values], pa.string())
-    return found
 
 
-def _columns(part: Labels) -> dict[str, Coordinate]:
-    """By the names that they are written under. Rows that are merely numbered have no ids."""
+def _columns(part: Labels, numbered: bool) -> dict[str, Coordinate]:
+    """By the names that they are written under. `numbered` keeps an index that merely counts."""
     found: dict[str, Coordinate] = {}
     for each in part.coords:
-        is_own_index = part.dims == DIMS[:1] and each.name == DIMS[0]
-        if is_own_index and TITLE not in each.attrs and _merely_counts(each):
+        name = each.attrs.get(TITLE, each.name) if part.dims == DIMS[:1] else each.name
+        is_index = part.dims == DIMS[:1] and each.name == DIMS[0]
+        if is_index and name == each.name and not numbered and _merely_counts(each):
             continue
-        name = each.attrs.get(TITLE, each.name) if is_own_index else each.name
-        found.setdefault(name, each)
+        found.setdefault(each.name if name in found else name, each)
     return found
 
 
@@ -76,10 +70,10 @@ class Ids:
         self.parts, self.rows = parts, rows
         self.starts = np.cumsum([0, *(part.size for part in parts)])
         self.rising = isinstance(rows, range) or bool((rows[1:] >= rows[:-1]).all())
-        self.columns = list(map(_columns, parts))
-        if any(DIMS[0] in columns for columns in self.columns):  # the first batch counts from 0
-            for part, columns in zip(parts, self.columns, strict=True):
-                columns |= {DIMS[0]: index} if (index := part.coordinate(DIMS[0])) else {}
+        self.columns = [_columns(part, False) for part in parts]
+        # Only the first of several batches counts from 0.
+        if any(c.name == DIMS[0] for columns in self.columns for c in columns.values()):
+            self.columns = [_columns(part, True) for part in parts]
         self.session, self.part = Session(), 0
         self.held: dict[Coordinate, pa.Array] = {}
         kinds: dict[str, set[pa.DataType]] = {}

@@ -42,16 +42,26 @@ def _entries(folder: Location) -> dict[str, bool]:
     """The names in a folder, and whether each is a folder."""
     if isinstance(folder, RemoteLocation):
         return folder._listing()
-    with os.scandir(folder.name) as entries:
-        return {entry.name: entry.is_dir() for entry in entries}
+    try:
+        with os.scandir(folder.name) as entries:
+            return {entry.name: entry.is_dir() for entry in entries}
+    except OSError as error:
+        raise ReadError(f"{folder.name} cannot be listed: {error.strerror}") from None
 
 
-def _shards_in(folder: Location) -> Iterator[Location]:
-    """The Parquet and Arrow files of a data set, which may be partitioned as key=value folders."""
-    for name, is_folder in _entries(folder).items():
-        if is_folder and "=" in name and not name.startswith("."):
-            yield from _shards_in(folder.child(name))
-        elif not is_folder and name.endswith(SHARD_SUFFIXES) and not name.startswith((".", "_")):
+def _shards_in(folder: Location, entries: Mapping[str, bool]) -> Iterator[Location]:
+    """The Parquet and Arrow files of a data set, at any depth, as pyarrow finds them."""
+    if "_delta_log" in entries:
+        raise UnsupportedDataError(
+            f"{folder.name} is a Delta table, whose files include rows that were deleted; give "
+            "deltalake.DeltaTable(path).to_pyarrow_dataset().to_batches()"
+        )
+    for name, is_folder in entries.items():
+        if name.startswith((".", "_")) or name.endswith(".zarr"):
+            continue
+        if is_folder:
+            yield from _shards_in(folder.child(name), _entries(folder.child(name)))
+        elif name.endswith(SHARD_SUFFIXES):
             yield folder.child(name)
 
 
@@ -66,11 +76,10 @@ def _shards(location: Location) -> list[Location]:
     try:
         if any(location.child(name).exists() for name in METADATA_FILES):
             return [location]
-        if not _entries(location):
-            return [location]
+        entries = _entries(location)
     except OSError:  # a file may be readable where listing is not allowed
         return [location]
-    return list(_shards_in(location)) or [location]
+    return list(_shards_in(location, entries)) or [location]
 
 
 def locate(

@@ -146,6 +146,8 @@ def test_shards_in_partitions_with_their_own_column_order(tmp_path):
         assert_reads(data, X)
         out = streampca.fit(data, 2).transform(data, out=tmp_path / "s.parquet", overwrite=True)
         assert pq.read_table(out)["year"].to_pylist() == np.repeat([9, 10, 11], 100).tolist()
+    (tmp_path / "set/_delta_log").mkdir()
+    assert_refused(tmp_path / "set", "Delta table")
 
 
 def test_over_http_only_the_columns_in_use_are_fetched(tmp_path):

@@ -1,6 +1,7 @@
 """Results as Parquet and CSV, with the ids of every kind of input."""
 
 import anndata as ad
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -81,6 +82,15 @@ def test_parquet_keeps_the_types_of_ids(tmp_path):
     assert out.select(list(ids)).equals(pa.table(ids))
     assert out["v"].type.value_type == pa.float32()
     assert pd.read_csv(PCA.transform(table, out=tmp_path / "s.csv"))["hash"][10] == "0a"
+
+
+def test_long_ids_beside_gaps_are_exact(tmp_path):
+    keys = [None, *range(2**62, 2**62 + 23)]
+    frame = pd.DataFrame(X).add_prefix("x").assign(key=pd.array(keys, "Int64"))
+    reader = pa.table(frame).to_reader(12)
+    for data in (frame, dd.from_pandas(frame, 2), iter([frame[:12], frame[12:]]), reader):
+        out = PCA.transform(data, ids="key", out=tmp_path / "s.parquet", overwrite=True)
+        assert pq.read_table(out)["key"].to_pylist() == keys
 
 
 def test_formulas_stay_text_in_a_csv(tmp_path):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -50,11 +51,16 @@ class _PandasFrame(MemoryArray):
         return self.convert(self.values.iloc[box[0]], box[0].start)[:, box[1]]
 
 
-def _plain_column(column: Data) -> Data:
-    """With zoned times in UTC, and a gap as False in a mask and as NaN among numbers."""
-    if column.dtype.kind == "M" and getattr(column.dt, "tz", None):
+def _plain_column(column: Data, is_side: bool) -> Data:
+    """With zoned times in UTC, and a gap as False in a mask. An id is never rounded to a float."""
+    dtype = column.dtype
+    if isinstance(dtype, np.dtype):
+        return column
+    if getattr(getattr(dtype, "pyarrow_dtype", dtype), "tz", None):
         return column.dt.tz_convert(None)
-    return column.fillna(False).astype(bool) if column.dtype.kind == "b" else column
+    if dtype.kind in "iu" and not is_side:
+        return column.astype(object)
+    return column.fillna(False).astype(bool) if dtype.kind == "b" else column
 
 
 def _plain_dtype(dtype: Any) -> Any:
@@ -117,10 +123,12 @@ def _frame(
         convert = partial(_numbers, dtype)
     if len(index) == 1 and isinstance(frame.index.name, str):
         index = [replace(index[0], name=frame.index.name)]
-    ids, sides = (
-        [along_rows(names[at], _plain_column(frame.iloc[:, [at]][names[at]])) for at in some]
-        for some in (choice.ids, choice.sides)
-    )
+
+    def column(at: int) -> Coordinate:
+        values = frame.iloc[:, [at]][names[at]] if array is _dask_array else frame.iloc[:, at]
+        return along_rows(names[at], _plain_column(values, str(names[at]) in roles.sides))
+
+    ids, sides = list(map(column, choice.ids)), list(map(column, choice.sides))
     values = array(chosen, name, dtype, width, convert)
     return table_variable(values, features, index, ids, sides, roles)
 
@@ -140,7 +148,8 @@ def _dask_array(frame: Data, name: str, dtype: np.dtype, width: int, convert: Co
 
 def dask_frame(item: Item) -> Variable:
     """Its index and ids are computed only if they are matched or written."""
-    sample = cache(lambda: item.data.head(SAMPLED_ROWS))
+    first = item.data.partitions[0]
+    sample = cache(lambda: first.map_partitions(methodcaller("head", SAMPLED_ROWS)).compute())
     return _frame(item, sample, [along_rows(DIMS[0], item.data.index)], _dask_array)
 
 

@@ -125,6 +125,10 @@ def _plain(values: pa.Array) -> np.ndarray:
         values = values.fill_null(False)
     elif pa.types.is_decimal(kind):
         values = values.cast(pa.float64())
+    elif pa.types.is_integer(kind) and values.null_count:
+        ends = (abs(end or 0) for end in pc.min_max(values).as_py().values())
+        if max(ends) > 2**53:  # ids that floats would round
+            return np.array(values.to_pylist(), object)
     return values.to_numpy(zero_copy_only=False)
 
 

@@ -140,6 +140,14 @@ class Labels:
             return self
         return replace(self, coords=tuple(c.loaded(self.dims) for c in self.coords), columns=())
 
+    def detached(self) -> "Labels":
+        """With copies of the coordinates. Unlike `loaded`, it leaves a missing id missing."""
+        copies = (
+            Coordinate(c.name, c.dims, np.array(c.load()), c.attrs, is_level=c.is_level)
+            for c in self.coords
+        )
+        return replace(self, coords=tuple(copies), columns=())
+
     def coordinate(self, name: str) -> Coordinate | None:
         return next((c for c in self.coords if c.name == name), None)
 

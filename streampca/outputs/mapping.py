@@ -244,7 +244,7 @@ class _Samples:
 
     def add(self, source: Source) -> Source:
         # The caller may reuse a batch's buffers.
-        self.parts += [each.loaded() if self.streamed else each for each in source.sample_labels]
+        self.parts += [each.detached() if self.streamed else each for each in source.sample_labels]
         self.pieces.append(_shifted(_stored_rows(source), self.total))
         self.total += source.stored_rows
         return source

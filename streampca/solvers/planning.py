@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from html import escape
 
 from ..errors import MemoryLimitError, OptionError
+from ..formats.tables.columns import roles_shown
 from ..options import MEDIAN_TOTAL
 from ..passes.budgets import OVERHEAD, too_little_memory
 from ..passes.machine import Machine
@@ -43,6 +44,8 @@ class Plan:
     refinement_memory : int
         What the extra pass takes that variances below 1e-9 of the largest need, if that is
         more than `memory`; else 0.
+    columns : tuple of (str, str)
+        For a table, which of its columns are features and which are ids.
     """
 
     data: str
@@ -54,6 +57,7 @@ class Plan:
     ceiling: int
     workers: str
     refinement_memory: int = 0
+    columns: tuple[tuple[str, str], ...] = ()
 
     def _rows(self) -> dict[str, str]:
         rows = "?" if self.shape[0] is None else f"{self.shape[0]:,}"
@@ -62,6 +66,7 @@ class Plan:
             memory += f"; {format_size(self.refinement_memory)} if a variance is below 1e-9 λ₁"
         return {
             "data": f"{self.data} ({rows} × {self.shape[1]:,})",
+            **dict(self.columns),
             "solver": f"{self.solver}, because {self.reason}",
             "passes": f"{'about ' * (self.solver == 'krylov')}{self.passes:g}",
             "memory": memory,
@@ -164,4 +169,7 @@ def plan_of(problem: Problem) -> Plan:
         memory, refinement = max(memory, refinement), 0
     passes, data = estimate.passes + bool(options.clip) + fills + medians, problem.source
     solver, ceiling = estimate.solver, machine.memory
-    return Plan(data.name, data.shape, solver, reason, passes, memory, ceiling, workers, refinement)
+    columns = tuple(roles_shown(data.sample_labels[0], data.features).items())
+    return Plan(
+        data.name, data.shape, solver, reason, passes, memory, ceiling, workers, refinement, columns
+    )

@@ -42,12 +42,14 @@ class Request(NamedTuple):
     beside: Labels | None = None  # the samples that this is a side column of
     sides: tuple[str, ...] = ()  # the names that the call's side columns are given by
     chooser: Chooser | None = None  # of `sel`, which all the files of a call share
+    first: Labels | None = None  # the features of the first of several files
 
     @property
     def roles(self) -> Roles:
         aside = self.expected.aside if self.expected else ()
         flag = (self.options.samples,) if isinstance(self.options.samples, str) else ()
-        return Roles(names_in(self.options.ids), (*self.sides, *flag, *aside))
+        sides = (*self.sides, *flag, *aside)
+        return Roles(names_in(self.options.ids), sides, self.expected, self.first)
 
 
 class Layout(NamedTuple):
@@ -167,7 +169,7 @@ def source_of(variable: Variable, request: Request) -> Source:
     if cut and cut.picks:
         variable = _cut_out(variable, cut, [kept[axis] for axis in columns])
     samples = labels.part(rows) if rows else labels.scalars()
-    features, (ids, sides) = labels.part(columns), request.roles
+    features, (ids, sides, *_) = labels.part(columns), request.roles
     if unknown := [each for each in ids if not samples.coordinate(each)]:
         raise OptionError(f"ids names {unknown[0]!r}, but {name} has no such column")
     if aside := tuple(dict.fromkeys(each for each in ids + sides if samples.column(each))):

@@ -14,6 +14,7 @@ from ..errors import DataError, OptionError, UnsupportedDataError
 from ..formats.foreign import is_a
 from ..formats.labels import Labels
 from ..formats.registry import find_variable
+from ..formats.tables.columns import NoRowsError
 from ..options import DEFAULT_READING, Data, ReadOptions
 from ..storage.files import locate
 from ..storage.locations import Location
@@ -62,17 +63,24 @@ def _from_rows(rows: Sequence[Data], name: str) -> Data:
 def _files(locations: Sequence[Location], request: Request) -> list[Source]:
     several = len(locations) > 1 and request.options.stack == "samples"
     request = request._replace(stacked=request.stacked or several)
-    found, pattern = [], None
+    found: list[Source] = []
+    pattern = None
     for location in locations:
         source = pattern.twin(location) if pattern else None
         if source is None:
-            variable = find_variable(
-                location, request.options.dataset, location.name, request.roles
-            )
+            try:
+                variable = find_variable(
+                    location, request.options.dataset, location.name, request.roles
+                )
+            except NoRowsError:  # an empty shard, as Spark leaves them
+                if not request.stacked or (not found and location is locations[-1]):
+                    raise
+                continue
             assert variable is not None  # a file of no known format is an error
             source = source_of(variable, request)
             pattern = Pattern.of(source, location) if len(locations) > 1 else None
         found.append(source)
+        request = request._replace(first=found[0].features) if request.stacked else request
     return found
 
 

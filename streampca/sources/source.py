@@ -10,6 +10,7 @@ import numpy as np
 
 from ..formats.encoding import Encoding
 from ..formats.labels import Labels, concatenated
+from ..formats.tables.columns import roles_shown
 from ..kernels.blocks import Block, Blocks, Matrix
 from ..kernels.workspace import Workspace
 from ..options import Data
@@ -123,7 +124,9 @@ class Source(ABC):
     def __repr__(self) -> str:
         kind = "sparse " if self.sparse else ""
         rows, width = self.shape
-        return f"<streampca.Source {self.name}: {rows} × {width} {kind}{self.dtype}>"
+        shown = roles_shown(self.sample_labels[0], self.features) if self.sample_labels else {}
+        columns = "".join(f"\n{role:<8} {names}" for role, names in shown.items())
+        return f"<streampca.Source {self.name}: {rows} × {width} {kind}{self.dtype}{columns}>"
 
     def select(self, samples: object) -> "Source":
         """This source with only some of its samples.

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import DataError, UnsupportedDataError
 from ..formats.labels import Coordinate, Labels
+from ..formats.tables.columns import DIMS
 from .combining.joins import joined
 from .lazy import LazySource
 from .source import Source
@@ -43,7 +44,8 @@ def _common_features(sources: Sequence[Source], override: bool) -> Labels:
 
 def _times(labels: Labels) -> list[Coordinate]:
     """The coordinates of time that could tell a part's samples apart."""
-    indexes = [c for dim in labels.dims for c in labels.index(dim)] or labels.coords
+    others = () if labels.dims == DIMS[:1] else labels.coords  # a table's dates may well repeat
+    indexes = [c for dim in labels.dims for c in labels.index(dim)] or others
     found = [c for c in indexes if c.is_time and len(c.dims) <= 1]
     return found if all(c.dims == found[0].dims and _unit(c) for c in found) else []
 

@@ -98,6 +98,7 @@ class StoredArray(ABC):
     portable = True  # whether a worker process can read it
     complete = True  # whether every chunk is known to exist
     omits_fill = False  # whether chunks that equal the fill value are left out when written
+    sequential = False  # whether a chunk's rows can be read in pieces, in order, at no extra cost
     seconds_per_byte = 2e-10  # a rough cost of reading and decoding, for the planner
     index_bytes = 0  # held in this description
 

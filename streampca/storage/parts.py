@@ -39,9 +39,13 @@ class Edges:
     boundaries: Boundaries
     stride: int
     period: int
+    sequential: bool = False
 
     @property
     def step(self) -> int:
+        """How many rows must be decoded together."""
+        if self.sequential:
+            return 1
         return max(1, min(largest_step(self.boundaries) * self.stride, self.period))
 
     def floor(self, row: int) -> int:
@@ -198,7 +202,7 @@ class DensePart(Part):
             boundaries, size = self.array.grid[axis], self.array.shape[axis]
             if size > 1 and largest_step(boundaries) > 1:
                 stride = math.prod(self._row_shape[position + 1 :])
-                return Edges(boundaries, stride, size * stride)
+                return Edges(boundaries, stride, size * stride, self.array.sequential and not axis)
         return Edges(range(self.shape[0] + 1), 1, max(1, self.shape[0]))
 
     def transposed(self, chosen: Rows | None = None) -> Part:

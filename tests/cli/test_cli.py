@@ -174,7 +174,7 @@ def test_control_characters_do_not_reach_the_terminal():
         ("inspect notes.html", "notes.html"),
         ("transform model.h5 x.zarr", "--output"),
         ("transform x.zarr model.h5 -o s.zarr", "x.zarr"),
-        ("transform model.h5 x.zarr -o s.csv", ".zarr"),
+        ("transform model.h5 x.zarr -o s.xlsx", ".zarr"),
         ("transform model.h5 x.zarr -o x.npy", "--overwrite"),
         ("transform model.h5 x.zarr -o x.zarr --overwrite", "input"),
         ("transform model.h5 x.zarr -o model.h5 --overwrite", "input"),

@@ -32,6 +32,9 @@ pytestmark = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample files a
         ("z5py_v2_zlib.zarr", {"sample_axes": (0, 1)}, (262144, 3), 66109.16),
         ("v3_sharded_transposed.zarr", {"sample_axes": 0}, (16, 256), 75526.508),
         ("jzarr_v2_bigendian.zarr", {"unwritten": "fill"}, (1000, 1000), 34730.831),
+        ("embeddings.parquet", {}, (100, 50), 4.7817745),
+        ("decathlon.csv", {}, (41, 12), 2165.8706),
+        ("penguins.csv", {"missing": "drop_samples"}, (342, 5), 14810.901),
     ],
 )
 def test_largest_singular_value(name, options, shape, largest):

@@ -106,7 +106,7 @@ def test_bad_targets(pca, tmp_path):
     with pytest.raises(streampca.WriteError, match="s.npy could not be written"):
         pca.transform(DATA, out=tmp_path / "photos.zarr/cat.jpg/s.npy")
     with pytest.raises(ValueError, match="must end in"):
-        pca.transform(DATA, out=tmp_path / "s.csv")
+        pca.transform(DATA, out=tmp_path / "s.xlsx")
     with pytest.raises(ValueError, match="local or shared disk"):
         pca.transform(DATA, out="memory://s.zarr")
     assert (tmp_path / "photos.zarr/cat.jpg").read_text() == "cat"

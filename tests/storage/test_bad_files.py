@@ -8,7 +8,6 @@ import hdf5plugin
 import netCDF4
 import numcodecs
 import numpy as np
-import pandas
 import pytest
 import scipy.io
 import scipy.sparse
@@ -345,15 +344,7 @@ def test_an_npy_header_that_claims_an_absurd_size(tmp_path):
         streampca.fit(tmp_path / "x.npy")
 
 
-FRAME = pandas.DataFrame(DATA, columns=["PK", *"bcdefgh"])
 OTHER_FORMATS = {
-    "x.csv": lambda path: FRAME.to_csv(path, index=False),
-    "x.tsv.gz": lambda path: FRAME.to_csv(path, index=False, sep="\t"),
-    "x.parquet": lambda path: FRAME.to_parquet(path),
-    "ids.csv": lambda path: FRAME.assign(id="a b").to_csv(path),
-    "numbered.csv": lambda path: pandas.DataFrame(DATA).to_csv(path, index=False),
-    "bare.txt": lambda path: np.savetxt(path, DATA),
-    "ids.parquet": lambda path: FRAME.assign(id="a b").to_parquet(path),
     "named.mat": lambda path: scipy.io.savemat(path, {"k": 3, "counts": DATA}),
     "named.npz": lambda path: np.savez(path, y=DATA[:, 0], counts=DATA),
     "coo.npz": lambda path: scipy.sparse.save_npz(path, scipy.sparse.coo_array(DATA)),
@@ -368,10 +359,7 @@ OTHER_FORMATS = {
 @pytest.mark.filterwarnings("ignore:The default value for `spmatrix`")
 @pytest.mark.parametrize("name", OTHER_FORMATS)
 def test_other_formats_are_given_a_line_of_code_that_works(tmp_path, name):
-    modules = {"streampca": streampca, "pandas": pandas, "scipy": scipy, "numpy": np}
-    if name.endswith(".parquet"):
-        pytest.importorskip("pyarrow.parquet")
-        modules["pyarrow"] = pytest.importorskip("pyarrow")
+    modules = {"streampca": streampca, "scipy": scipy, "numpy": np}
     OTHER_FORMATS[name](tmp_path / name)
     with pytest.raises(TypeError, match="Feed it in as batches") as caught:
         streampca.fit(tmp_path / name)

@@ -26,6 +26,7 @@ SAME = {
     "thousands": CLEAN.replace("3750.0", '"3,750"'),
     "title": "Birds\n\n" + CLEAN,
     "padded title": "Birds,,,\n,,,\n" + CLEAN,
+    "code fence": f"```csv\n{FRAME.to_csv()}```\n",
     "comments": "# made in 2020\n# by me\n" + CLEAN,
     "empty rows": CLEAN.replace("w\n", "w\n\n  \n,,,\n") + ",,,\n",
     "two line endings": CLEAN.replace("\n", "\r\n", 2),

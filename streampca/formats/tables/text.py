@@ -21,7 +21,8 @@ from .spelling import TOTALS, Survey, converters
 def _is_filled(column: pa.Array) -> pa.Array:
     if column.type != pa.string():
         return column.is_valid()
-    return pc.not_equal(pc.utf8_trim_whitespace(column), "").fill_null(False)
+    # Backticks are the fence of a table that was copied from Markdown.
+    return pc.not_equal(pc.utf8_trim(column, " \t`"), "").fill_null(False)
 
 
 def _without_empty_rows(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -25,7 +25,7 @@ def _column_names(target: Target) -> list[str]:
     width = math.prod(target.shape[1:])
     if target.name == "scores":
         return [f"PC{at + 1}" for at in range(width)]
-    names = target.features.names if target.name == "data" else None
+    names = target.description.columns.names if target.name == "data" else None
     if names is not None and len(set(names)) == len(names) == width:
         return list(names)
     return [target.name] if width == 1 else [f"{target.name}{at + 1}" for at in range(width)]

@@ -71,6 +71,16 @@ def test_scores_are_read_again(written):
         assert_allclose(points, SCORES)
 
 
+def test_data_that_is_given_back_has_its_column_names(written):
+    frame = pd.DataFrame(X, columns=list("abcde")).assign(name=IDS)
+    pca = streampca.fit(frame, None)
+    for data, method in (
+        (frame, pca.reconstruct),
+        (written(frame, pca.transform), pca.inverse_transform),
+    ):
+        pd.testing.assert_frame_equal(written(data, method), frame[["name", *"abcde"]])
+
+
 def test_parquet_keeps_the_types_of_ids(tmp_path):
     ids = {
         "key": pa.array([None, *range(2**62, 2**62 + 23)]),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import genotypes
+from . import genotypes, tabular
 
 FOLDER = Path(tempfile.gettempdir(), "streampca-benchmarks")
 RANK = 200
@@ -20,6 +20,8 @@ SUFFIXES = {
     "h5ad": ".h5ad",
     "files": "",
     "bed": ".bed",
+    "parquet": "",
+    "csv": ".csv",
 }
 
 
@@ -100,6 +102,8 @@ def _write(workload, path):
 
         matrix = counts(workload).asformat("csc" if codec == "csc" else "csr")
         anndata.AnnData(matrix).write_h5ad(path, compression="gzip" if codec == "gzip" else None)
+    elif kind in ("parquet", "csv"):
+        tabular.write(workload, path, lambda rows: dense_blocks(workload, rows))
     elif kind == "files":
         path.mkdir()
         for first, block in dense_blocks(workload, workload.chunks[0]):
@@ -180,6 +184,9 @@ def whole_chunks(array, rows):
 
 def read_loop(workload, path, rows):
     """Batches, as a user's own loop would read and prepare them."""
+    if workload.storage in ("parquet", "csv"):
+        yield from tabular.read_loop(workload, path, rows)
+        return
     if workload.storage.startswith("files"):
         import h5py
 

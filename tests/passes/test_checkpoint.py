@@ -22,6 +22,7 @@ import streampca
 from streampca import StreamPCAError, estimator
 from streampca.options import ModelOptions
 from streampca.passes.checkpoint import Checkpoint
+from streampca.passes.medians import Totals
 from streampca.solvers import running as fitting
 from streampca.solvers.schema import SCHEMA
 from streampca.summaries.covariance import Covariance
@@ -356,6 +357,7 @@ def test_a_new_option_orphans_no_checkpoint(checkpoint, monkeypatch):
 
 def test_the_schema_stores_every_field():
     unstored = {(Covariance, "trial")}  # which a finished summary no longer has
+    unstored |= {(Totals, name) for name in ("waiting", "waiting_size", "span")}
     for kind, stored, _ in SCHEMA.values():
         assert {
             (kind, each.name) for each in fields(kind) if each.name not in stored.values()

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from reference import assert_accurate, assert_within_bound, planted
+from reference import assert_accurate, assert_within_bound, planted, residuals
 from streaming import agrees, assert_same_bits, fed, flipping, sloped, unsealed, with_gaps
 
 import streampca
@@ -394,6 +394,32 @@ def test_shares_in_a_model_of_format_1_keep_their_divisor(path):
 def test_an_empty_stream_of_format_1_goes_on(solver):
     pca = load(RELEASED / f"empty-{solver}-format-1.h5")
     assert_accurate(pca.partial_fit(released_rows()), released_rows())
+
+
+def released_table():
+    table = pd.DataFrame(released_rows(), columns=[f"gene {at}" for at in range(12)])
+    return table.assign(site=np.array(["a", "b", "c"])[np.arange(600) // 170 % 3], day=range(600))
+
+
+def test_a_model_of_format_2_with_effects_loads_whole_and_goes_on():
+    pca, table = load(RELEASED / "effects-format-2.h5"), released_table()  # of the first 400 rows
+    assert (pca.groups, pca.covariates, pca.scale) == ("site", ("day",), True)
+    left = residuals(released_rows()[:400], table.site[:400], table.day[:400])
+    assert_accurate(pca, left, scale=True)
+    scores = left / pca.scale_ @ pca.components_.T
+    np.testing.assert_allclose(pca.transform(table[:400]), scores, atol=1e-10)
+    pca.partial_fit(table[400:])
+    assert_accurate(pca, residuals(released_rows(), table.site, table.day), scale=True)
+
+
+def test_other_models_of_format_2_load_whole_and_go_on():
+    data = released_rows()
+    counts = load(RELEASED / "poisson-format-2.h5").partial_fit(data[400:])
+    roots = np.sqrt(np.outer(data.sum(axis=1), data.sum(axis=0)))
+    assert_accurate(counts, data / np.where(roots > 0, roots, 1), center=False)
+    sketch = load(RELEASED / "incremental-format-2.h5")
+    assert_within_bound(sketch, data[:400])
+    assert_within_bound(sketch.partial_fit(data[400:]), data)
 
 
 def test_model_file_with_a_flipped_bit_in_an_attribute(tmp_path):

@@ -337,6 +337,31 @@ def test_checkpoints_of_format_1_resume(case, checkpoint):
     assert pca.info_.passes < min(1, whole.info_.passes - 0.3)
 
 
+STORED_EFFECTS = {
+    "groups": np.array(["a", "b", "c"])[np.arange(600) % 3],
+    "covariates": np.arange(600),
+}
+FORMAT_2 = {
+    name: RELEASED[name] for name in ("covariance", "incremental", "krylov", "gram", "mean")
+}
+FORMAT_2 |= {"effects": STORED_EFFECTS, "median": {"preprocess": {"normalize_total": "median"}}}
+
+
+@pytest.mark.parametrize("case", FORMAT_2)
+def test_checkpoints_of_format_2_resume(case, checkpoint):
+    shutil.copy(Path(__file__).parents[1] / "data" / f"{case}-format-2.ckpt", checkpoint)
+    data = expected = released_rows(case)
+    pca = streampca.fit(data, 3, checkpoint=checkpoint, **FORMAT_2[case])
+    if case == "median":
+        totals = data.sum(axis=1, keepdims=True)
+        expected = data * np.median(totals[totals > 0]) / np.maximum(totals, 1)
+    assert_accurate(
+        pca, residuals(data, **STORED_EFFECTS) if case == "effects" else filled(expected)
+    )
+    whole = streampca.fit(data, 3, checkpoint=checkpoint, **FORMAT_2[case])
+    assert pca.info_.passes < whole.info_.passes - 0.2
+
+
 def test_a_checkpoint_of_format_1_is_still_only_its_own_fits(checkpoint):
     shutil.copy(Path(__file__).parents[1] / "data" / "function-format-1.ckpt", checkpoint)
     for options in ({"preprocess": np.abs}, {"preprocess": np.negative, "ddof": 0}, {}):

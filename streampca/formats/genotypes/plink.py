@@ -85,7 +85,7 @@ class Pgen(CallArray):
             self.calls(slice(0, people), slice(stored - 1, stored), session)
 
     def _reader(self, session: Session) -> Any:
-        with needing("streampca[genotypes]", f"{self.name} is read by pgenlib"):
+        with needing("pgenlib", f"{self.name} is read by pgenlib"):
             from pgenlib import PgenReader
 
         def opened() -> Any:

@@ -21,11 +21,11 @@ from ..storage.locations import Location
 from .batches import Batches, Feed
 from .building import Request, source_of
 from .combining.side_by_side import of_one_member, side_by_side
+from .combining.stacking import stack
+from .combining.twins import Pattern
 from .sel import Chooser
 from .source import Source
-from .stacking import stack
 from .stored import PLAIN_ROUNDING, MatrixSource
-from .twins import Pattern
 
 
 def _is_plain(data: Data, request: Request) -> bool:

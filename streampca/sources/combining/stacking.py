@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..errors import DataError, UnsupportedDataError
-from ..formats.labels import Coordinate, Labels
-from ..formats.tables.columns import DIMS
-from .combining.joins import joined
-from .lazy import LazySource
-from .source import Source
-from .stored import StoredSource
+from ...errors import DataError, UnsupportedDataError
+from ...formats.labels import Coordinate, Labels
+from ...formats.tables.columns import DIMS
+from ..lazy import LazySource
+from ..source import Source
+from ..stored import StoredSource
+from .joins import joined
 
 OVERRIDE = 'If that is meant, as for the members of an ensemble, pass join="override"'
 JOIN = '. To match them by name, pass join="inner" or join="outer"'

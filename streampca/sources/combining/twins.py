@@ -5,10 +5,10 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from ..storage.flat import FlatArray
-from ..storage.locations import LocalLocation, Location
-from ..storage.parts import DensePart
-from .source import Source
+from ...storage.flat import FlatArray
+from ...storage.locations import LocalLocation, Location
+from ...storage.parts import DensePart
+from ..source import Source
 
 MOST_OTHER_BYTES = 2**16
 

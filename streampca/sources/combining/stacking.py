@@ -12,10 +12,12 @@ from ...formats.tables.columns import DIMS
 from ..lazy import LazySource
 from ..source import Source
 from ..stored import StoredSource
+from ..variants import are_variants
 from .joins import joined
 
 OVERRIDE = 'If that is meant, as for the members of an ensemble, pass join="override"'
 JOIN = '. To match them by name, pass join="inner" or join="outer"'
+BESIDE = '. If they hold the same people, as with a file for each chromosome, pass stack="features"'
 
 
 def _common_features(sources: Sequence[Source], override: bool) -> Labels:
@@ -26,9 +28,10 @@ def _common_features(sources: Sequence[Source], override: bool) -> Labels:
     for source in sources:
         own = source.features
         if own is not fullest.features and (difference := features.difference(own.loaded())):
+            remedy = BESIDE * are_variants(features) + JOIN * (features.names is not None)
             raise DataError(
                 f"{fullest.name} and {source.name} cannot be stacked: "
-                f"their features have {difference}" + (JOIN if features.names is not None else "")
+                f"their features have {difference}{remedy}"
             )
         for key in own.quantity:
             first = measured.setdefault(key, source)

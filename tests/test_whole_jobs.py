@@ -1,0 +1,59 @@
+"""Options of different jobs, used together."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import streampca
+
+TIMES = pd.date_range("2000", periods=48, freq="MS")
+DAYS = (TIMES - TIMES[0]).days.to_numpy()
+TROPICS = {"lat": slice(-30, 30)}
+ANOMALIES = {"groups": "time.month", "covariates": "time", "feature_factor": "coslat"}
+
+
+def residuals(values, *terms):
+    design = np.column_stack([np.ones(len(values)), *terms])
+    return values - design @ np.linalg.lstsq(design, values, rcond=None)[0]
+
+
+def variances(centred, count):
+    return np.linalg.svd(centred, compute_uv=False)[:count] ** 2 / (len(centred) - 1)
+
+
+def field(lat=(60, 30, 10, -20, -50), lon=(0, 20, 40)):
+    noise = np.random.default_rng(0).normal(size=(48, len(lat), len(lon)))
+    known = 20 * np.sin(TIMES.month.to_numpy()) + DAYS / 100
+    coords = {"time": TIMES, "lat": list(lat), "lon": list(lon)}
+    return xr.DataArray(noise + known[:, None, None], coords, name="sst")
+
+
+def test_a_region_of_anomalies_is_reconstructed_in_the_order_of_its_axes(tmp_path):
+    region = field().sel(lat=slice(30, -30))
+    factor = np.repeat(np.sqrt(np.cos(np.deg2rad(region.lat.values))), 3)
+    left = residuals(region.values.reshape(48, -1), np.eye(12)[TIMES.month - 1], DAYS) * factor
+    rest = np.linalg.svd(left)[2][2:]
+    expected = region - (left @ rest.T @ rest / factor).reshape(region.shape)
+    levels = xr.concat([field(), 2 * field()], pd.Index([500, 850], name="level"))
+    levels.transpose("lat", "level", "time", "lon").to_netcdf(path := tmp_path / "in.nc")
+    sel = {**TROPICS, "level": 500}
+    pca = streampca.fit(path, 2, sel=sel, **ANOMALIES)
+    found = xr.load_dataarray(pca.reconstruct(path, sel=sel, out=tmp_path / "out.nc"))
+    xr.testing.assert_allclose(
+        found.reset_coords(drop=True), expected.transpose("lat", "time", "lon")
+    )
+
+
+def test_a_glob_of_chromosomes_is_told_to_stack_by_features(tmp_path):
+    to_bed = pytest.importorskip("bed_reader").to_bed
+    calls = np.random.default_rng(0).integers(0, 3, (2, 20, 8)).astype(float)
+    for at, each in enumerate(calls, 1):
+        names = {"sid": [f"rs{at}{n}" for n in range(8)], "chromosome": [str(at)] * 8}
+        to_bed(tmp_path / f"chr{at}.bed", each, properties=names)
+    with pytest.raises(streampca.StreamPCAError, match='stack="features"'):
+        streampca.fit(tmp_path / "chr*.bed", 2)
+    pca = streampca.fit(tmp_path / "chr*.bed", 2, stack="features")
+    np.testing.assert_allclose(
+        pca.explained_variance_, variances(residuals(np.hstack(calls)), 2), 1e-5
+    )

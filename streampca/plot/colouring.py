@@ -1,6 +1,5 @@
 """A side column as the colours of samples."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from matplotlib.dates import date2num
 
 from ..options import Data
 from ..sizes import ceil_div
+from ..storage.files import natural_order
 from .placement import drawable_times
 from .samples import Scores
 from .style import LITERAL, mark_dates, shortened
@@ -72,10 +72,6 @@ class Categories:
             text.set(text=shortened(name, 32 if len(marks) <= 16 else 18), **LITERAL)
 
 
-def _reading_order(name: str) -> list[int | str]:
-    return [int(run) if at % 2 else run for at, run in enumerate(re.split(r"([0-9]+)", name))]
-
-
 def _categories(values: Array, title: str) -> Categories:
     """The commonest get a colour each. The others share grey with those that are missing."""
     counts = Counter(values)
@@ -84,7 +80,7 @@ def _categories(values: Array, title: str) -> Categories:
         v for v in counts if not isinstance(v, str) and str(v) in ("nan", "None", "<NA>", "NaT")
     }
     known = [value for value, _ in counts.most_common() if value not in gaps]
-    shown = sorted(known[:MOST_CATEGORIES], key=lambda value: _reading_order(str(value)))
+    shown = sorted(known[:MOST_CATEGORIES], key=lambda value: natural_order(str(value)))
     code_of = {value: code for code, value in enumerate(shown)}
     codes = np.fromiter((code_of.get(value, len(shown)) for value in values), np.uint8, len(values))
     names, colours = list(map(str, shown)), PALETTE[: len(shown)]

@@ -24,9 +24,9 @@ _ZIP_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def _natural(location: Location) -> list[int | str]:
-    runs = re.split(r"([0-9]+)", location.name)
-    return [int(run) if at % 2 else run for at, run in enumerate(runs)]
+def natural_order(name: str) -> list[int | str]:
+    """A key that sorts "day2" before "day10"."""
+    return [int(run) if at % 2 else run for at, run in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def _without_file_scheme(text: str) -> str:
@@ -103,7 +103,7 @@ def locate(
         raise NotFoundError(f"nothing matches {name}")
     if len(found) == 1 or not found[0].remote:  # each look into a remote folder costs requests
         found = list({each.name: each for one in found for each in _shards(one)}.values())
-    return sorted(found, key=_natural)
+    return sorted(found, key=lambda location: natural_order(location.name))
 
 
 def _other_format(name: str, head: bytes) -> tuple[str, str] | None:

@@ -1,5 +1,6 @@
 """The CF conventions of NetCDF and of xarray's Zarr. A plain array is the case with none."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -23,6 +24,18 @@ def _is_level(coordinate: Coordinate) -> bool:
     attrs = coordinate.attrs
     by_name = coordinate.name.lower().startswith(_LEVEL_NAMES) or coordinate.name == "z"
     return by_name or attrs.get("axis") == "Z" or "positive" in attrs
+
+
+def certainty(coordinate: Coordinate, kind: str) -> int:
+    """How surely it is a "latitude" or a "longitude", from 0 up. Attributes count before names."""
+    attrs, name = coordinate.attrs, coordinate.name.lower()
+    short, direction = kind[:3], "n(orth)?" if kind == "latitude" else "e(ast)?"
+    signs = (
+        re.fullmatch(f"(nav_|x)?({kind}|{short}s?)", name),
+        re.fullmatch(f"degrees?_?{direction}", attrs.get("units", "").lower()),
+        attrs.get("standard_name") == kind,
+    )
+    return max((rank for rank, sign in enumerate(signs, 1) if sign), default=0)
 
 
 def quantity(name: object, units: object, coords: Sequence[Coordinate]) -> dict[str, str]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..formats.cf import certainty
 from ..formats.labels import Coordinate, Labels
 
 Array = np.ndarray
@@ -37,12 +38,10 @@ class Placement:
 
 def kind_of(coordinate: Coordinate) -> str:
     """By the CF attributes, or else the usual names."""
-    name, attrs = coordinate.name.lower().removeprefix("nav_"), coordinate.attrs
-    for kind, direction in (("latitude", "north"), ("longitude", "east")):
-        by_units = attrs.get("units") in (f"degrees_{direction}", f"degree_{direction}")
-        if by_units or name in (kind, kind[:3]) or attrs.get("standard_name") == kind:
+    for kind in ("latitude", "longitude"):
+        if certainty(coordinate, kind):
             return kind
-    return "time" if coordinate.is_time or name == "time" else "number"
+    return "time" if coordinate.is_time or coordinate.name.lower() == "time" else "number"
 
 
 def in_one_piece(longitudes: Array) -> tuple[Array, Array]:

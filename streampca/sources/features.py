@@ -1,15 +1,14 @@
 """The options that refer to features, resolved against a data set's own."""
 
-import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from ..errors import DataError, OptionError, listing
+from ..formats.cf import certainty
 from ..formats.foreign_labels import labelled
-from ..formats.labels import Coordinate, Labelled, Labels
+from ..formats.labels import Labelled, Labels
 from ..options import Data, ModelOptions, Step
 from ..storage.nodes import as_text
 from .alignment import align, positions
@@ -39,13 +38,9 @@ def _broadcast(value: Data, labels: Labels, option: str) -> Array:
 
 
 def _coslat(labels: Labels) -> Array:
-    """√cos(latitude). What a coordinate declares counts before what it is called."""
-    tests: tuple[Callable[[Coordinate], object], ...] = (
-        lambda c: c.attrs.get("standard_name") == "latitude",
-        lambda c: re.fullmatch("degrees?_?n(orth)?", c.attrs.get("units", "").lower()),
-        lambda c: c.name.lower() in ("lat", "lats", "latitude", "nav_lat", "xlat"),
-    )
-    found = next(filter(None, (list(filter(test, labels.coords)) for test in tests)), [])
+    """√cos(latitude)."""
+    surest = max((certainty(c, "latitude") for c in labels.coords), default=0)
+    found = [c for c in labels.coords if 0 < certainty(c, "latitude") == surest]
     if len(found) != 1:
         names = listing(repr(c.name) for c in found or labels.coords) or "none"
         raise OptionError(

@@ -1,5 +1,7 @@
 """Options of different jobs, used together."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -57,3 +59,22 @@ def test_a_glob_of_chromosomes_is_told_to_stack_by_features(tmp_path):
     np.testing.assert_allclose(
         pca.explained_variance_, variances(residuals(np.hstack(calls)), 2), 1e-5
     )
+
+
+@pytest.mark.parametrize("edge", [27.5, 30, 35, 55, 90])
+def test_the_latitudes_of_a_strip_do_not_overlap(edge):
+    from matplotlib import pyplot
+
+    from streampca import plot
+
+    data = field(np.linspace(-edge, edge, 13), range(0, 360, 10))
+    pca = streampca.fit(data, 1)
+    figure = plot.modes(pca, pca.transform(data, labeled=True))
+    figure.draw_without_rendering()
+    ax = figure.axes[0]
+    low, high = ax.get_ylim()
+    shown = [label for label in ax.get_yticklabels() if low <= label.get_position()[1] <= high]
+    boxes = [label.get_window_extent() for label in shown]
+    pyplot.close(figure)
+    assert len(boxes) > 1
+    assert all(below.y1 < above.y0 for below, above in pairwise(boxes))

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, MultipleLocator, ScalarFormatter
+from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
 from ..errors import OptionError
 from ..estimator import StreamingPCA
@@ -42,6 +42,15 @@ def degrees(value: float, kind: str) -> str:
     return f"{abs(value):g}°{'' if abs(value) in (0, 180) else sides[bool(value > 0)]}"
 
 
+class _Degrees(MaxNLocator):
+    """Only as many ticks as have room once a map has its shape, which may be a thin strip."""
+
+    def __call__(self) -> Sequence[float]:
+        assert isinstance(self.axis, Axis)
+        self.set_params(nbins=min(6, max(2, self.axis.get_tick_space())))
+        return super().__call__()
+
+
 def mark_dates(axis: Axis) -> None:
     locator = AutoDateLocator(minticks=3, maxticks=7)
     axis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))
@@ -51,8 +60,7 @@ def mark_axis(axis: Axis, along: Placement, unnamed: str = "") -> None:
     """Give an axis the ticks and the label that suit its coordinate."""
     if along.kind in ("latitude", "longitude"):
         span = np.ptp(along.positions)
-        wide = MultipleLocator(30 if span < 190 else 60 if span < 300 else 90)
-        axis.set_major_locator(wide if span > 100 else MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axis.set_major_locator(_Degrees(steps=[1.5, 3, 6, 9] if span > 100 else [1, 2, 3, 5, 10]))
         axis.set_major_formatter(lambda value, _: degrees(value, along.kind))
         return
     axis.set_label_text(shortened(along.label, 48) or unnamed, **LITERAL)

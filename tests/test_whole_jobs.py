@@ -78,3 +78,23 @@ def test_the_latitudes_of_a_strip_do_not_overlap(edge):
     pyplot.close(figure)
     assert len(boxes) > 1
     assert all(below.y1 < above.y0 for below, above in pairwise(boxes))
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        TIMES.tz_localize("UTC").tz_convert("Europe/Paris"),
+        list(TIMES),
+        TIMES.date,
+        xr.date_range("2000", periods=48, freq="MS", calendar="all_leap", use_cftime=True).values,
+    ],
+    ids=["zoned", "timestamps", "dates", "cftime"],
+)
+def test_dates_that_are_objects_count_in_days(times):
+    values = field().values.reshape(48, -1)
+    days = [(each - times[0]).days for each in times] if hasattr(times[0], "calendar") else DAYS
+    pca = streampca.fit(values, 2, covariates=times)
+    np.testing.assert_allclose(pca.explained_variance_, variances(residuals(values, days), 2))
+    scores = pca.transform(values, covariates=times)
+    if days is DAYS:
+        np.testing.assert_allclose(pca.transform(values, covariates=TIMES), scores, atol=1e-9)

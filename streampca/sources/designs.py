@@ -1,10 +1,13 @@
 """`groups` and `covariates`: from what a user gives to side columns of numbers."""
 
+import sys
 from dataclasses import replace
+from datetime import UTC, date, datetime
 
 import numpy as np
 
 from ..errors import DataError, OptionError, listing
+from ..formats.foreign import is_a
 from ..kernels.effects import Design
 from ..kernels.effects import group_codes as group_codes
 from ..options import Data, ModelOptions, ReadOptions, RunOptions
@@ -66,8 +69,22 @@ def _pieces(covariates: Data, rows: int | None) -> list[tuple[str, Data]]:
     return [(a if isinstance(a, str) else "", b) for a, b in zip(labels, covariates, strict=True)]
 
 
+def _instant(time: Data) -> np.datetime64:
+    """Of a date that is an object, as zoned ones are. A model's calendar counts from its 1970."""
+    if is_a(time, "cftime", "datetime"):
+        count = sys.modules["cftime"].date2num(time, "microseconds since 1970-01-01")
+        return np.datetime64(int(count), "us")
+    if not isinstance(time, date) or time != time:
+        return np.datetime64("NaT", "us")
+    if isinstance(time, datetime) and time.tzinfo:
+        time = time.astimezone(UTC).replace(tzinfo=None)
+    return np.datetime64(time, "us")
+
+
 def _numbers(values: Array, label: str) -> Array:
     """Times count in days."""
+    if values.dtype == object and not all(np.isnat(_instant(v)) for v in values.flat[:100]):
+        values = np.array(list(map(_instant, values.flat))).reshape(values.shape)
     if values.dtype.kind in "mM":
         spans = values - np.datetime64(0, "D") if values.dtype.kind == "M" else values
         return spans / np.timedelta64(1, "D")

@@ -98,3 +98,12 @@ def test_dates_that_are_objects_count_in_days(times):
     scores = pca.transform(values, covariates=times)
     if days is DAYS:
         np.testing.assert_allclose(pca.transform(values, covariates=TIMES), scores, atol=1e-9)
+
+
+def test_sel_on_a_column_of_numbers_is_told_to_set_it_aside():
+    values = field().values[:, 0]
+    table = pd.DataFrame(values, columns=list("abc")).assign(year=TIMES.year)
+    with pytest.raises(streampca.StreamPCAError, match="ids='year'"):
+        streampca.fit(table, 2, sel={"year": 2001})
+    pca = streampca.fit(table, 2, sel={"year": 2001}, ids="year")
+    np.testing.assert_allclose(pca.explained_variance_, variances(residuals(values[12:24]), 2))

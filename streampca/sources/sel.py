@@ -11,6 +11,7 @@ from ..errors import OptionError, listing, needing
 from ..formats.cf import quantity
 from ..formats.foreign import is_a
 from ..formats.labels import Coordinate, Deferred, Labels
+from ..formats.tables.columns import DIMS
 from ..options import Data
 
 NOWHERE = np.empty(0, np.intp)
@@ -150,6 +151,8 @@ class Chooser:
                 raise OptionError(
                     f"sel names {name!r}, but {where} has no such coordinate along one axis; "
                     f"it has: {listing(names) or 'none'}"
+                    + f". A column of numbers must be set aside with ids={name!r}"
+                    * (labels.dims == DIMS)
                 )
             axes = list(map(labels.dims.index, coordinate.dims))
             try:

@@ -107,3 +107,21 @@ def test_sel_on_a_column_of_numbers_is_told_to_set_it_aside():
         streampca.fit(table, 2, sel={"year": 2001})
     pca = streampca.fit(table, 2, sel={"year": 2001}, ids="year")
     np.testing.assert_allclose(pca.explained_variance_, variances(residuals(values[12:24]), 2))
+
+
+LOCAL = TIMES.tz_localize("Asia/Tokyo")  # whose months begin on the last day of UTC's
+ZONED = {
+    "level": lambda values: pd.DataFrame(values).assign(time=LOCAL).set_index("time", append=True),
+    "coordinate": lambda values: xr.DataArray(values, {"time": LOCAL}, ("time", "place")),
+}
+
+
+@pytest.mark.parametrize("holder", ZONED)
+def test_zoned_times_have_the_years_of_their_own_zone(holder):
+    values = field().values.reshape(48, -1)
+    data = ZONED[holder](values)
+    pca = streampca.fit(data, 2, groups="time.year")
+    expected = variances(residuals(values, np.eye(4)[TIMES.year - 2000]), 2)
+    np.testing.assert_allclose(pca.explained_variance_, expected)
+    pca = streampca.fit(data, 2, sel={"time": "2001"})
+    np.testing.assert_allclose(pca.explained_variance_, variances(residuals(values[12:24]), 2))

@@ -9,6 +9,7 @@ from ..options import Data
 from ..storage.memory import unmasked
 from .foreign import is_a
 from .labels import Coordinate, Labelled, Labels, numbered
+from .times import zone_of
 
 
 def _plain_index(index: Data) -> Data:
@@ -21,13 +22,14 @@ def _plain_index(index: Data) -> Data:
 def index_coordinates(index: Data, dim: str) -> list[Coordinate]:
     """A pandas index, or each level of a MultiIndex."""
     if index.nlevels == 1:
-        return [Coordinate(dim, (dim,), _plain_index(index))]
+        return [Coordinate(dim, (dim,), _plain_index(index), zone_of(index.dtype))]
     names = (
         f"{dim}_level_{at}" if n in (None, dim) else str(n) for at, n in enumerate(index.names)
     )
+    levels = map(index.get_level_values, range(index.nlevels))
     return [
-        Coordinate(name, (dim,), _plain_index(index.get_level_values(at)), is_level=True)
-        for at, name in enumerate(names)
+        Coordinate(name, (dim,), _plain_index(level), zone_of(level.dtype), is_level=True)
+        for name, level in zip(names, levels, strict=True)
     ]
 
 
@@ -45,6 +47,8 @@ def coordinates_of(array: Data) -> list[Coordinate]:
             variable = sys.modules["xarray"].coders.CFDatetimeCoder().encode(variable)
         attrs = {k: value for k, value in variable.attrs.items() if isinstance(value, str)}
         dims = tuple(map(str, variable.dims))
+        if len(dims) == 1 and (zone := zone_of(variable.dtype)):
+            variable, attrs = _plain_index(variable.to_index()), attrs | zone
         coords.append(Coordinate(str(key), dims, variable, attrs, is_level=stacked))
     return coords
 

@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from ..options import Data
+
+ZONE = "local_time_zone"  # the attribute of zoned times, which are held in UTC
 _MICROSECONDS = {
     "nanosecond": 1e-3, "microsecond": 1, "millisecond": 1e3, "second": 1e6, "sec": 1e6,
     "minute": 6e7, "min": 6e7, "hour": 3.6e9, "hr": 3.6e9, "day": 8.64e10,
@@ -28,6 +31,17 @@ def instants(values: np.ndarray, attrs: dict[str, str]) -> np.ndarray | None:
         return (np.rint(values * step).astype(np.int64) + start).astype("M8[us]")
     # Fractions of a day do not hold a time to the microsecond.
     return np.rint(values * (step / 1e3) + start / 1e3).astype("M8[ms]")
+
+
+def zone_of(dtype: Data) -> dict[str, str]:
+    """As attributes, from a type of pandas or Arrow."""
+    zone = getattr(getattr(dtype, "pyarrow_dtype", dtype), "tz", None)
+    return {ZONE: str(zone)} if zone else {}
+
+
+def in_own_zone(index: Data, attrs: dict[str, str]) -> Data:
+    """A pandas index with the zone that it came with, in which its days and months begin."""
+    return index.tz_localize("UTC").tz_convert(attrs[ZONE]) if ZONE in attrs else index
 
 
 def in_common_unit(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

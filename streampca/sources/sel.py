@@ -12,6 +12,7 @@ from ..formats.cf import quantity
 from ..formats.foreign import is_a
 from ..formats.labels import Coordinate, Deferred, Labels
 from ..formats.tables.columns import DIMS
+from ..formats.times import in_own_zone
 from ..options import Data
 
 NOWHERE = np.empty(0, np.intp)
@@ -65,9 +66,10 @@ def _index(coordinate: Coordinate) -> Data:
         import xarray
     variable = xarray.Variable("axis", np.ravel(coordinate.load()), dict(coordinate.attrs))
     try:
-        return xarray.coders.CFDatetimeCoder().decode(variable).to_index()
+        index = xarray.coders.CFDatetimeCoder().decode(variable).to_index()
     except ValueError:  # units such as "months since", which have no dates
         return variable.to_index()
+    return in_own_zone(index, coordinate.attrs)
 
 
 def _typed(label: Data, index: Data) -> Data:

@@ -8,6 +8,7 @@ import numpy as np
 from ..errors import DataError, OptionError, listing, needing
 from ..formats.foreign_labels import labelled
 from ..formats.labels import Coordinate, Labels
+from ..formats.times import ZONE, in_own_zone
 from ..options import DEFAULT_READING, Data, ReadOptions
 from ..storage.parts import Rows
 from ..storage.remote import is_url
@@ -29,8 +30,11 @@ def _part_of_dates(dates: Coordinate, part: str) -> np.ndarray:
     stored = xarray.Variable(dates.dims, dates.load(), dict(dates.attrs))
     try:
         decoded = xarray.coders.CFDatetimeCoder().decode(stored)
+        if ZONE in dates.attrs and decoded.ndim == 1:
+            local = in_own_zone(decoded.to_index(), dates.attrs).tz_localize(None)
+            decoded = xarray.Variable(dates.dims, local)
         return np.asarray(getattr(xarray.DataArray(decoded).dt, part).values)
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise OptionError(f"{dates.name!r} has no {part!r} as dates have: {error}") from None
 
 

@@ -47,12 +47,25 @@ def test_a_region_of_anomalies_is_reconstructed_in_the_order_of_its_axes(tmp_pat
     )
 
 
-def test_a_glob_of_chromosomes_is_told_to_stack_by_features(tmp_path):
+@pytest.fixture
+def calls(tmp_path):
     to_bed = pytest.importorskip("bed_reader").to_bed
     calls = np.random.default_rng(0).integers(0, 3, (2, 20, 8)).astype(float)
     for at, each in enumerate(calls, 1):
         names = {"sid": [f"rs{at}{n}" for n in range(8)], "chromosome": [str(at)] * 8}
         to_bed(tmp_path / f"chr{at}.bed", each, properties=names)
+    return calls
+
+
+def test_sel_may_leave_out_whole_files_of_those_side_by_side(calls, tmp_path):
+    files = tmp_path / "chr*.bed"
+    pca = streampca.fit(files, 2, stack="features", sel={"chromosome": "2"})
+    np.testing.assert_allclose(pca.explained_variance_, variances(residuals(calls[1]), 2), 1e-5)
+    with pytest.raises(streampca.StreamPCAError, match="nothing at 3"):
+        streampca.fit(files, 2, stack="features", sel={"chromosome": "3"})
+
+
+def test_a_glob_of_chromosomes_is_told_to_stack_by_features(calls, tmp_path):
     with pytest.raises(streampca.StreamPCAError, match='stack="features"'):
         streampca.fit(tmp_path / "chr*.bed", 2)
     pca = streampca.fit(tmp_path / "chr*.bed", 2, stack="features")

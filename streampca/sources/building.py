@@ -177,10 +177,8 @@ def source_of(variable: Variable, request: Request) -> Source:
     if aside := tuple(dict.fromkeys(each for each in ids + sides if samples.column(each))):
         features = replace(features, aside=aside)
     layout = Layout(rows, columns, samples, features)
-    if not layout.features.size and cut and request.chooser and 0 not in shape:
-        request.chooser.finish()
-        raise OptionError(f"sel leaves none of the features of {name}")
-    if not layout.features.size:
+    # What `sel` leaves without features may yet have others beside it.
+    if not layout.features.size and not (cut and 0 not in shape):
         raise DataError(f"{name} has shape {shape}, which leaves no features")
     if options.missing_values is not None:
         encoding = Encoding.with_marks(variable.encoding, values.dtype, options.missing_values)

@@ -124,13 +124,12 @@ def _combined(data: Data, request: Request, name: str) -> Source | None:
         request = request._replace(expected=of_one_member(request.expected))
     if (sources := _sources(data, request, name)) is None:
         return None
-    if beside:
-        return side_by_side(sources)
+    combine = side_by_side if beside else partial(stack, join=options.join)
     if not request.chooser:
-        return stack(sources, options.join)
-    # Files that hold none of the chosen samples are still inputs, which no output may replace.
-    unused = tuple(path for each in sources if each.shape[0] == 0 for path in each.paths())
-    source = stack([each for each in sources if each.shape[0] != 0] or sources[:1], options.join)
+        return combine(sources)
+    # Files that hold nothing that was chosen are still inputs, which no output may replace.
+    unused = tuple(path for each in sources if each.shape[beside] == 0 for path in each.paths())
+    source = combine([each for each in sources if each.shape[beside] != 0] or sources[:1])
     return source.changed(files=source.files + unused)
 
 
@@ -191,6 +190,8 @@ def open_data(
         request.chooser.finish()
         if source.shape[0] == 0:
             raise OptionError(f"sel leaves none of the samples of {source.name}")
+    if request.chooser and not whole and not source.shape[1]:
+        raise OptionError(f"sel leaves none of the features of {source.name}")
     if request.options.join == "override" and request.expected:
         source = source.changed(features=replace(source.features, quantity={}))
     if whole:

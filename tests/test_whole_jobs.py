@@ -138,3 +138,9 @@ def test_zoned_times_have_the_years_of_their_own_zone(holder):
     np.testing.assert_allclose(pca.explained_variance_, expected)
     pca = streampca.fit(data, 2, sel={"time": "2001"})
     np.testing.assert_allclose(pca.explained_variance_, variances(residuals(values[12:24]), 2))
+
+
+def test_a_forgotten_sel_is_named():
+    pca = streampca.fit(field(), 2, sel=TROPICS)
+    with pytest.raises(streampca.StreamPCAError, match="`sel`"):
+        pca.transform(field())

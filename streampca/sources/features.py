@@ -185,8 +185,10 @@ class Features:
                     f"{error}{remedy * (' lacks ' in str(error) and not lenient)}"
                 ) from None
         if source.shape[1] != self.total:
+            wider = bool(own.coords) and source.shape[1] > self.total
             raise DataError(
                 f"{source.name} has {source.shape[1]} features, but the model has {self.total}"
+                + ". If the fit had `sel`, give it here too" * wider
             )
         if difference:
             raise DataError(

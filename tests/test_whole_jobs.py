@@ -144,3 +144,15 @@ def test_a_forgotten_sel_is_named():
     pca = streampca.fit(field(), 2, sel=TROPICS)
     with pytest.raises(streampca.StreamPCAError, match="`sel`"):
         pca.transform(field())
+
+
+def test_coslat_takes_each_variables_own_latitude_on_a_staggered_grid():
+    u, v = field(), field(lat=(45, 20, -5)).rename(lat="lat_v")
+    winds = xr.Dataset({"u": u, "v": v})
+    winds.lat.attrs["units"] = winds.lat_v.attrs["units"] = "degrees_north"
+    pca = streampca.fit(winds, 2, dataset=["u", "v"], feature_factor="coslat")
+    values = (
+        np.hstack([u.values, v.values]) * np.cos(np.deg2rad([*u.lat, *v.lat_v]))[:, None] ** 0.5
+    )
+    expected = variances(residuals(values.reshape(48, -1)), 2)
+    np.testing.assert_allclose(pca.explained_variance_, expected)

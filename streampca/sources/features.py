@@ -8,7 +8,7 @@ import numpy as np
 from ..errors import DataError, OptionError, listing
 from ..formats.cf import certainty
 from ..formats.foreign_labels import labelled
-from ..formats.labels import Labelled, Labels
+from ..formats.labels import Coordinate, Labelled, Labels
 from ..options import Data, ModelOptions, Step
 from ..storage.nodes import as_text
 from .alignment import align, positions
@@ -37,23 +37,27 @@ def _broadcast(value: Data, labels: Labels, option: str) -> Array:
     return np.broadcast_to(values, labels.shape).ravel()
 
 
-def _coslat(labels: Labels) -> Array:
-    """√cos(latitude)."""
-    surest = max((certainty(c, "latitude") for c in labels.coords), default=0)
-    found = [c for c in labels.coords if 0 < certainty(c, "latitude") == surest]
-    if len(found) != 1:
-        names = listing(repr(c.name) for c in found or labels.coords) or "none"
-        raise OptionError(
-            f'feature_factor="coslat" needs one latitude in the features\' coordinates, but they '
-            f"have {'several' if found else 'only these'}: {names}. Give the factor as an array"
-        )
-    (latitude,) = found
+def _root_cosines(latitude: Coordinate, labels: Labels) -> Array:
     angles = latitude.load().astype(np.float64)
     angles = np.rad2deg(angles) if latitude.attrs.get("units", "").startswith("rad") else angles
     if (np.abs(angles) > 90.001).any():
         raise DataError(f"the latitude {latitude.name!r} reaches {np.nanmax(np.abs(angles)):g}°")
     roots = np.sqrt(np.clip(np.cos(np.deg2rad(angles)), 0, 1))
     return np.broadcast_to(labels.spread(roots, latitude), labels.shape).ravel()
+
+
+def _coslat(labels: Labels) -> Array:
+    """√cos(latitude). Variables on staggered grids each have their own, and NaN in the others."""
+    surest = max((certainty(c, "latitude") for c in labels.coords), default=0)
+    found = [c for c in labels.coords if 0 < certainty(c, "latitude") == surest]
+    roots = np.array([_root_cosines(latitude, labels) for latitude in found])
+    if not found or np.isfinite(roots).sum(axis=0).max() > 1:
+        names = listing(repr(c.name) for c in found or labels.coords) or "none"
+        raise OptionError(
+            f'feature_factor="coslat" needs one latitude in the features\' coordinates, but they '
+            f"have {'several' if found else 'only these'}: {names}. Give the factor as an array"
+        )
+    return np.fmax.reduce(roots)
 
 
 def _present(own: Labels, theirs: Labels) -> Array:

@@ -47,7 +47,8 @@ class _Degrees(MaxNLocator):
 
     def __call__(self) -> Sequence[float]:
         assert isinstance(self.axis, Axis)
-        self.set_params(nbins=min(6, max(2, self.axis.get_tick_space())))
+        room = self.axis.get_tick_space() if self.axis.axis_name == "y" else 6
+        self.set_params(nbins=min(6, max(2, room)))
         return super().__call__()
 
 

@@ -59,7 +59,8 @@ def with_options(
         raise OptionError(
             f"this model does not hold what {what} needs, so a new fit is needed. A model that "
             "has the exact state of the covariance solver can change n_components, whiten, scale, "
-            "ddof and feature_factor; any other can drop components and change whiten"
+            'ddof and feature_factor (but not to or from scale="poisson"); any other can drop '
+            "components and change whiten"
         )
     features = fitted.features
     if "feature_factor" in changed:

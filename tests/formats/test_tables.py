@@ -196,7 +196,9 @@ def test_printing_shows_features_and_ids():
 def test_without_the_extra(tmp_path):
     script = (
         "import sys; sys.modules['pyarrow'] = sys.modules['duckdb'] = None\n"
-        "import pandas, streampca\n"
+        "import pandas, polars, streampca\n"
+        "frame = polars.DataFrame({'a': [1, 2], 'b': [3.0, 5.0], 'c': ['x', 'y']})\n"
+        "assert streampca.fit(frame).mean_.tolist() == [1.5, 4]\n"
         "streampca.fit(pandas.DataFrame({'a': [1, 2], 'b': [3, 5], 'c': ['x', 'y']}))\n"
         "print('frames work'); streampca.fit(sys.argv[1])"
     )

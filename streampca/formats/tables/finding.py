@@ -60,9 +60,11 @@ class Frames:
             return frames.pandas_frame(item)
         if is_a(data, "dask.dataframe", "DataFrame"):
             return frames.dask_frame(item)
+        if is_a(data, "polars", "DataFrame") and all(map(frames.is_plain, data.dtypes)):
+            return frames.polars_frame(item)
         if not (is_a(data, "polars", "DataFrame") or is_a(data, "pyarrow", "Table", "RecordBatch")):
             return None
-        with needing_tables("reading a Polars frame"):
+        with needing_tables("a Polars column that is not of numbers, booleans or text"):
             import pyarrow as pa
 
             from ...storage.tables.table import MemoryTable

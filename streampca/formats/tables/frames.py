@@ -1,4 +1,4 @@
-"""pandas and Dask frames. Only a column of vectors needs pyarrow."""
+"""pandas, Dask and plain Polars frames. Only a column of vectors needs pyarrow."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -136,6 +136,39 @@ def _frame(
 def pandas_frame(item: Item) -> Variable:
     index = index_coordinates(item.data.index, DIMS[0])
     return _frame(item, lambda: item.data, index, _PandasFrame)
+
+
+def is_plain(polars_dtype: Any) -> bool:
+    return str(polars_dtype).startswith(("Float", "Int", "UInt", "Boolean", "String"))
+
+
+class _PolarsFrame(MemoryArray):
+    def _slice(self, box: Box) -> np.ndarray:
+        return np.asarray(self.values[box].to_numpy(), self.dtype)
+
+
+def polars_frame(item: Item) -> Variable:
+    """One whose columns are all plain. Arrow's types describe the others."""
+    frame, roles, names = item.data, item.roles, item.data.columns
+    kinds = [Kind.TEXT if each.to_python() is str else Kind.NUMBER for each in frame.dtypes]
+
+    def head(at: int) -> list[Data]:
+        return frame[:, at].drop_nulls().head(SAMPLED_ROWS).to_list()
+
+    def column(at: int) -> Coordinate:
+        values, kind = frame[:, at], frame.dtypes[at].to_python()
+        if kind is int and values.has_nulls() and at in choice.ids:  # which floats would round
+            return along_rows(names[at], np.array(values.to_list(), object))
+        return along_rows(
+            names[at], (values.fill_null(False) if kind is bool else values).to_numpy()
+        )
+
+    choice = choose(names, kinds, head, item.dataset, roles, item.name)
+    chosen = frame[:, choice.features]
+    dtype = "f4" if set(map(str, chosen.dtypes)) == {"Float32"} else "f8"
+    features = [Coordinate(DIMS[1], DIMS[1:], np.array(chosen.columns, object))]
+    ids, sides = list(map(column, choice.ids)), list(map(column, choice.sides))
+    return table_variable(_PolarsFrame(chosen, item.name, dtype), features, [], ids, sides, roles)
 
 
 def _dask_array(frame: Data, name: str, dtype: np.dtype, width: int, convert: Convert) -> Data:

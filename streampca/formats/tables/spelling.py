@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import DataError
-from ...storage.tables.text import GAPS
 
 Converter = Callable[[pa.Array], pa.Array]
 
@@ -26,7 +25,7 @@ _NUMBERS = {".": _number(".", ","), ",": _number(",", ".")}  # by their decimal 
 _EITHER = "|".join(_NUMBERS.values())
 # A number with a currency, a percent sign, a bound or a spreadsheet's quoting.
 _DRESSED = rf"""[-+−(<>='"\p{{Sc}}\pZ]*(?:{_EITHER})[-%)"\p{{Sc}}\pZ]*"""
-_GAPS = pa.array(sorted({*map(str.lower, GAPS), "nan"}))
+_GAPS = pa.array(["", "na", "n/a", "#n/a", "null", "none", "<na>", "nan"])
 
 
 def _matches(texts: pa.Array, pattern: str) -> pa.Array:

@@ -6,4 +6,4 @@ from ...errors import needing
 
 
 def needing_tables(subject: str) -> AbstractContextManager[None]:
-    return needing("duckdb pyarrow", f"{subject} needs the extra streampca[tables]")
+    return needing("duckdb pyarrow", f"{subject} needs the extra `tables`")

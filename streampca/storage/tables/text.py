@@ -9,7 +9,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 import pyarrow as pa
@@ -18,37 +18,63 @@ from ...errors import DataError, ReadError, WriteError
 from ..locations import LocalLocation, Location
 from .files import IpcTable, RangeFile
 
-GAPS = ["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "<NA>"]
 BATCH_BYTES = 2**21
 BUFFER_BYTES = 2**22  # by default each thread holds several of 32 MB
+HEAD_LINES = 200
 MOST_THREADS = 4  # each holds buffers, and the memory ceiling is not known while opening
 # DuckDB has gzip and zstd.
 _OTHER_COMPRESSIONS: dict[str, Any] = {".bz2": bz2.open, ".xz": lzma.open}
 
 
-class TextReader:
-    """DuckDB's reader on one local file."""
+OPTIONS = {
+    # Its guess makes a sample of names that are numbers, or that stand above decimal commas.
+    "header": True,
+    # What it would guess for these can swallow rows without a word.
+    "quote": '"',
+    "escape": '"',
+    "comment": "",
+    "nullstr": ["", "NA"],  # each costs time in every field, so rarer ones are left as text
+    "buffer_size": BUFFER_BYTES,
+}
+# Numbers or text, since it would round a late fraction among integers.
+SNIFFING = {"auto_type_candidates": ["DOUBLE", "VARCHAR"], "sample_size": 2048}
+READING = {"auto_detect": False, "hive_partitioning": False}
+WHOLE_LINES = {"columns": {"line": "VARCHAR"}, "delim": "\x1e\x1f", "quote": "", "header": False}
 
-    def __init__(self, connection: duckdb.DuckDBPyConnection, path: str) -> None:
-        self.connection, self.path = connection, glob.escape(path)
 
-    def __call__(self, **options: Any) -> duckdb.DuckDBPyRelation:
-        """Columns are numbers or text, since it would round a fraction among integers."""
-        return self.connection.read_csv(
-            self.path,
-            auto_type_candidates=["DOUBLE", "VARCHAR"],
-            # What it would guess for these can swallow rows without a word.
-            quotechar='"',
-            comment="",
-            hive_partitioning=False,
-            sample_size=2048,
-            buffer_size=BUFFER_BYTES,
-            **{"na_values": GAPS, **options},
-        )
+class Layout(NamedTuple):
+    """What DuckDB's sniffer found, under the names of its reader's options."""
 
-    @staticmethod
-    def batches(relation: duckdb.DuckDBPyRelation) -> pa.RecordBatchReader:
-        return relation.to_arrow_reader(max(64, BATCH_BYTES // (8 * len(relation.columns))))
+    delim: str
+    skip: int
+    columns: dict[str, str]
+
+
+class TextFile:
+    """DuckDB's reader on one local file. `head` is its first lines, as they stand."""
+
+    def __init__(self, connection: duckdb.DuckDBPyConnection, path: str, name: str) -> None:
+        self.connection, self.path, self.name = connection, glob.escape(path), name
+        lines = self._call("read_csv", **READING, **WHOLE_LINES).limit(HEAD_LINES)
+        self.head = [line or "" for (line,) in lines.fetchall()]
+
+    def _call(self, function: str, **given: object) -> duckdb.DuckDBPyRelation:
+        options = OPTIONS | given
+        # As variables, since the result of a query with parameters is held whole.
+        for key, value in {"path": self.path, **options}.items():
+            self.connection.execute(f'SET VARIABLE "{key}" = ?', [value])
+        arguments = ", ".join(f"\"{key}\" = getvariable('{key}')" for key in options)
+        return self.connection.sql(f"FROM {function}(getvariable('path'), {arguments})")
+
+    def sniff(self, **known: object) -> Layout:
+        found = self._call("sniff_csv", **SNIFFING, **known)
+        ((delim, skip, columns),) = found.select("Delimiter, SkipRows, Columns").fetchall()
+        return Layout(delim, skip, {each["name"]: each["type"] for each in columns})
+
+    def batches(self, layout: Layout, keeps_na: bool) -> pa.RecordBatchReader:
+        options = READING | layout._asdict() | ({"nullstr": ""} if keeps_na else {})
+        rows = self._call("read_csv", **options)
+        return rows.to_arrow_reader(max(64, BATCH_BYTES // (8 * len(layout.columns))))
 
 
 def _failure(name: str, error: Exception) -> Exception:
@@ -63,7 +89,7 @@ def _failure(name: str, error: Exception) -> Exception:
 
 
 @contextmanager
-def reading(location: Location) -> Iterator[TextReader]:
+def reading(location: Location) -> Iterator[TextFile]:
     with ExitStack() as stack:
         suffix = os.path.splitext(location.name)[1]
         decompress = _OTHER_COMPRESSIONS.get(suffix.lower())
@@ -82,7 +108,7 @@ def reading(location: Location) -> Iterator[TextReader]:
         connection = stack.enter_context(duckdb.connect(config=settings))
         connection.execute("SET enable_progress_bar = false")
         try:
-            yield TextReader(connection, path)
+            yield TextFile(connection, path, location.name)
         except (duckdb.Error, pa.ArrowException, OSError) as error:
             if isinstance(error, WriteError):
                 raise

@@ -30,6 +30,7 @@ SAME = {
     "empty rows": CLEAN.replace("w\n", "w\n\n,,,\n") + ",,,\n",
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "unnamed index": NUMBERS.to_csv(),
+    "line break in a cell": CLEAN.replace("\n", "\r\n").replace("v", '"v\nv"'),
     "apostrophes": CLEAN.replace("v", "'t").replace("z", "z'"),
     "dates": FRAME.assign(name=["1.2.2020", "13/2/20", "2020-01-01", "3 May", ""]).to_csv(),
     "numbered header": pd.DataFrame(X).to_csv(index=False),

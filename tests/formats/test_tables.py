@@ -193,6 +193,15 @@ def test_printing_shows_features_and_ids():
     assert "the vectors in v" in repr(streampca.open(VECTORS))
 
 
+def test_plain_polars_frames_keep_gaps_masks_and_long_ids(tmp_path):
+    columns = {"key": [2**62 + 1, None, 3, 4], "keep": [True, True, None, True]}
+    frame = pl.DataFrame({**columns, "a": [1, None, 9, 3], "b": [True, False, True, False]})
+    pca, out = streampca.StreamingPCA(1, missing="mean"), tmp_path / "scores.parquet"
+    pca.fit_transform(frame, ids="key", samples="keep", out=out)
+    np.testing.assert_allclose(pca.mean_, [2, 1 / 3])
+    assert pl.read_parquet(out)["key"].to_list() == [2**62 + 1, None, 4]
+
+
 def test_without_the_extra(tmp_path):
     script = (
         "import sys; sys.modules['pyarrow'] = sys.modules['duckdb'] = None\n"

@@ -1,6 +1,5 @@
 """Checks of what DuckDB took for a CSV's separator, title and header."""
 
-import csv
 import re
 from collections.abc import Sequence
 from statistics import mode
@@ -17,7 +16,9 @@ def is_unnamed(name: str) -> bool:
 
 
 def _fields(line: str, layout: Layout) -> list[str]:
-    return [each for each in next(csv.reader([line], delimiter=layout.delim)) if each.strip()]
+    """Those that are not empty."""
+    fields = (each.strip('" ') for each in re.findall(f'"[^"]*"|[^{layout.delim}]+', line))
+    return list(filter(None, fields))
 
 
 def layout_of(file: TextFile) -> Layout:
@@ -30,8 +31,8 @@ def layout_of(file: TextFile) -> Layout:
         if all(delim in line for line in lines) and any(map(decimal.search, lines)):
             layout = file.sniff(delim=delim)
     # A spreadsheet pads its title with separators, and it then takes that for the header.
-    filled = [len(_fields(line, layout)) for line in file.head[layout.skip :]]
-    if 2 * sum(map(is_unnamed, layout.columns)) > len(layout.columns) and filled:
+    if 2 * sum(map(is_unnamed, list(layout.columns)[1:])) >= len(layout.columns):
+        filled = [len(_fields(line, layout)) for line in file.head[layout.skip :]]
         full = next((at for at, count in enumerate(filled) if 2 * count > max(filled)), 0)
         layout = file.sniff(delim=layout.delim, skip=layout.skip + full) if full else layout
     return layout

@@ -55,8 +55,8 @@ class TextFile:
 
     def __init__(self, connection: duckdb.DuckDBPyConnection, path: str, name: str) -> None:
         self.connection, self.path, self.name = connection, glob.escape(path), name
-        lines = self._call("read_csv", **READING, **WHOLE_LINES).limit(HEAD_LINES)
-        self.head = [line or "" for (line,) in lines.fetchall()]
+        lines = self._call("read_csv", strict_mode=False, **READING, **WHOLE_LINES)
+        self.head = [line or "" for (line,) in lines.limit(HEAD_LINES).fetchall()]
 
     def _call(self, function: str, **given: object) -> duckdb.DuckDBPyRelation:
         options = OPTIONS | given

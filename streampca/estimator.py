@@ -272,8 +272,8 @@ class StreamingPCA(Attributes):
             n samples of the d fitted features, which are matched by label where both have
             labels.
         out : path, optional
-            A .zarr, .h5, .npy or .nc file to stream the result to, so that it need not fit in
-            memory.
+            A .zarr, .h5, .npy, .nc, .parquet or .csv file to stream the result to, so that it need
+            not fit in memory.
         overwrite : bool, default False
             Replace an existing `out`. An input is never replaced.
         labeled : bool, default False
@@ -312,8 +312,8 @@ class StreamingPCA(Attributes):
         data : anything that `streampca.fit` takes, except an iterator
             n samples of d features.
         out : path, optional
-            A .zarr, .h5, .npy or .nc file to stream the result to, so that it need not fit in
-            memory.
+            A .zarr, .h5, .npy, .nc, .parquet or .csv file to stream the result to, so that it need
+            not fit in memory.
         overwrite : bool, default False
             Replace an existing `out`. An input is never replaced.
         labeled : bool, default False
@@ -356,8 +356,8 @@ class StreamingPCA(Attributes):
         scores : array, path or anything else that `transform` returns
             n rows of k scores.
         out : path, optional
-            A .zarr, .h5, .npy or .nc file to stream the result to, so that it need not fit in
-            memory.
+            A .zarr, .h5, .npy, .nc, .parquet or .csv file to stream the result to, so that it need
+            not fit in memory.
         overwrite : bool, default False
             Replace an existing `out`. An input is never replaced.
         {options}
@@ -413,8 +413,8 @@ class StreamingPCA(Attributes):
             n samples of the d fitted features, which are matched by label where both have
             labels.
         out : path, optional
-            A .zarr, .h5, .npy or .nc file to stream the result to, so that it need not fit in
-            memory.
+            A .zarr, .h5, .npy, .nc, .parquet or .csv file to stream the result to, so that it need
+            not fit in memory.
         overwrite : bool, default False
             Replace an existing `out`. An input is never replaced.
         labeled : bool, default False
@@ -457,8 +457,8 @@ class StreamingPCA(Attributes):
             n samples of the d fitted features, which are matched by label where both have
             labels.
         out : path, optional
-            A .zarr, .h5, .npy or .nc file to stream the result to, so that it need not fit in
-            memory.
+            A .zarr, .h5, .npy, .nc, .parquet or .csv file to stream the result to, so that it need
+            not fit in memory.
         overwrite : bool, default False
             Replace an existing `out`. An input is never replaced.
         {options}

@@ -88,8 +88,8 @@ class Regression:
             n samples of the d fitted features, which are matched by label where both have
             labels.
         out : path, optional
-            A .zarr, .h5 or .npy file to stream the result to, so that it need not fit in
-            memory.
+            A .zarr, .h5, .npy, .nc, .parquet or .csv file to stream the result to, so that it need
+            not fit in memory.
         overwrite : bool, default False
             Replace an existing `out`. An input is never replaced.
         {options}

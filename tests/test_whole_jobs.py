@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import xarray as xr
 
@@ -124,6 +125,9 @@ def test_sel_on_a_column_of_numbers_is_told_to_set_it_aside():
 
 LOCAL = TIMES.tz_localize("Asia/Tokyo")  # whose months begin on the last day of UTC's
 ZONED = {
+    "index": lambda values: pd.DataFrame(values, LOCAL.rename("time")),
+    "column": lambda values: pd.DataFrame(values).assign(time=LOCAL),
+    "arrow": lambda values: pa.table(pd.DataFrame(values).add_prefix("x").assign(time=LOCAL)),
     "level": lambda values: pd.DataFrame(values).assign(time=LOCAL).set_index("time", append=True),
     "coordinate": lambda values: xr.DataArray(values, {"time": LOCAL}, ("time", "place")),
 }
@@ -156,3 +160,14 @@ def test_coslat_takes_each_variables_own_latitude_on_a_staggered_grid():
     )
     expected = variances(residuals(values.reshape(48, -1)), 2)
     np.testing.assert_allclose(pca.explained_variance_, expected)
+
+
+def test_a_csv_does_not_turn_local_times_into_the_months_of_utc(tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).random((len(LOCAL), 3)), columns=list("abc"))
+    frame.assign(time=LOCAL).to_csv(tmp_path / "local.csv", index=False)
+    with pytest.raises(streampca.OptionError, match="needs dates"):
+        streampca.fit(tmp_path / "local.csv", groups="time.month")
+    frame.assign(time=LOCAL.tz_convert("UTC")).to_csv(tmp_path / "utc.csv", index=False)
+    pca = streampca.fit(tmp_path / "utc.csv", groups="time.month")
+    months = LOCAL.tz_convert("UTC").month
+    np.testing.assert_allclose(pca.var_, (frame - frame.groupby(months).transform("mean")).var())

@@ -63,6 +63,11 @@ def _is_name(data: Data, source: Source, option: str) -> bool:
     dates = labels.column(data.rpartition(".")[0])
     if labels.column(data) or (dates and dates.is_time):
         return True
+    if dates and not os.path.exists(data):
+        raise OptionError(
+            f"{option}={data!r} needs dates, but {dates.name!r} of {source.name} holds text, numbers "
+            "or objects; convert it, as pandas.to_datetime does"
+        )
     if not (is_url(data) or os.path.splitext(data)[1] or os.path.exists(data) or "/" in data):
         names = listing((repr(c.name) for c in (*labels.coords, *labels.columns)), 30) or "none"
         raise OptionError(

@@ -95,7 +95,8 @@ def describe(
         width = width or vector_width(head(at), features, roles, item.name)
     matrix = TableMatrix(table, chosen, width)
     columns = {
-        at: along_rows(names[at], TableColumn(table, names[at])) for at in choice.ids + choice.sides
+        at: along_rows(names[at], TableColumn(table, names[at]), types[at])
+        for at in choice.ids + choice.sides
     }
     levels = [columns[at] for at in choice.ids if kinds[at] is Kind.INDEX]
     for at, level in enumerate(levels):

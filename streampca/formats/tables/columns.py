@@ -13,6 +13,7 @@ from ...options import Data
 from ..item import Roles
 from ..labels import Coordinate, Labels
 from ..lookup import DatasetNotFoundError
+from ..times import zone_of
 from ..variable import Variable
 
 DIMS = ("index", "column")
@@ -148,8 +149,8 @@ def vector_name(features: Labels) -> str | None:
     return note.attrs[TITLE] if note else None
 
 
-def along_rows(name: object, values: Data) -> Coordinate:
-    return Coordinate(str(name), DIMS[:1], values)
+def along_rows(name: object, values: Data, dtype: Data = None) -> Coordinate:
+    return Coordinate(str(name), DIMS[:1], values, zone_of(dtype))
 
 
 def table_variable(
@@ -166,7 +167,7 @@ def table_variable(
     """
     coords, sides = [replace(each, is_level=len(index) > 1) for each in index], list(sides)
     if len(index) == 1 and (own := index[0]).name != DIMS[0]:
-        coords = [replace(own, name=DIMS[0], attrs={TITLE: own.name})]
+        coords = [replace(own, name=DIMS[0], attrs=own.attrs | {TITLE: own.name})]
         (coords if own.name in roles.ids else sides).append(own)
     taken = {each.name for each in coords}
     for each in ids:

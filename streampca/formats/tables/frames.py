@@ -126,7 +126,8 @@ def _frame(
 
     def column(at: int) -> Coordinate:
         values = frame.iloc[:, [at]][names[at]] if array is _dask_array else frame.iloc[:, at]
-        return along_rows(names[at], _plain_column(values, str(names[at]) in roles.sides))
+        plain = _plain_column(values, str(names[at]) in roles.sides)
+        return along_rows(names[at], plain, values.dtype)
 
     ids, sides = list(map(column, choice.ids)), list(map(column, choice.sides))
     values = array(chosen, name, dtype, width, convert)

@@ -62,6 +62,8 @@ def _holds(kind: pa.DataType, texts: pa.Array) -> bool:
         values = texts.cast(kind)
     except pa.ArrowInvalid:
         return False
+    if getattr(kind, "tz", None):  # in UTC, another zone's times would have other days and months
+        return not pc.match_substring_regex(texts, r"(Z|[-+]00:?0*)$").false_count
     return kind != pa.int64() or values.cast(texts.type).equals(texts)
 
 

@@ -65,7 +65,7 @@ def _is_name(data: Data, source: Source, option: str) -> bool:
         return True
     if dates and not os.path.exists(data):
         raise OptionError(
-            f"{option}={data!r} needs dates, but {dates.name!r} of {source.name} holds text, numbers "
+            f"{option}={data!r} needs dates, but {dates.name!r} of {source.name} is text, numbers "
             "or objects; convert it, as pandas.to_datetime does"
         )
     if not (is_url(data) or os.path.splitext(data)[1] or os.path.exists(data) or "/" in data):

@@ -129,13 +129,12 @@ class StreamingPCA(Attributes):
     ) -> tuple[Source | Batches, ReadOptions, RunOptions]:
         """A call's data and options, with the groups and covariates that the model has."""
         reading, run = split_call(options, allowed)
-        run = with_design(run, fitted.design) if fitted else with_options(run, self._options)
-        expected = fitted.features.labels if fitted else None
-        return (
-            open_data(data, Request(reading, expected, sides=side_names(run)), name),
-            reading,
-            run,
-        )
+        if not fitted:
+            run = with_options(run, self._options)
+        elif options or fitted.design:
+            run = with_design(run, fitted.design)
+        expected, sides = fitted.features.labels if fitted else None, side_names(run)
+        return open_data(data, Request(reading, expected, sides=sides), name), reading, run
 
     @documented(FitKeywords)
     def fit(self, data: Data, **options: Unpack[FitKeywords]) -> Self:

@@ -179,7 +179,8 @@ def with_rows(
     if fitted:
         state = continuable(fitted, options, "take more rows").draft()
         state.summary = state.summary.continuable()
-        draft = Fitted(**{**vars(fitted), "state": state})
+        kept = fitted.absent_chunks, fitted.design
+        draft = Fitted(fitted.features, fitted.epsilon, fitted.model, state, *kept)
     else:
         draft = _begin(first, options, reading, run)
     if reading.absent == "mean":

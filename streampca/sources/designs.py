@@ -10,7 +10,7 @@ from ..errors import DataError, OptionError, listing
 from ..formats.foreign import is_a
 from ..kernels.effects import Design
 from ..kernels.effects import group_codes as group_codes
-from ..options import Data, ModelOptions, ReadOptions, RunOptions
+from ..options import DEFAULT_RUN, Data, ModelOptions, ReadOptions, RunOptions
 from .building import Request, names_in
 from .lazy import counted
 from .opening import open_source
@@ -24,6 +24,8 @@ Array = np.ndarray
 
 def side_names(run: RunOptions, *more: Data) -> tuple[str, ...]:
     """The names by which a call gives side columns. A list of groups is data, even if text."""
+    if run is DEFAULT_RUN and not more:  # which spares a small batch a tenth of its time
+        return ()
     single = (run.sample_weight, run.groups, *more)
     return names_in([each for each in single if isinstance(each, str)], run.covariates)
 

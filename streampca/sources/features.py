@@ -206,7 +206,7 @@ class Features:
         """What turns other data into the preprocessed `needed` features, absent ones as zeros."""
         preprocess, lenient = self.preprocess or options.preprocess, absent != "error"
         steps = Steps(preprocess, None, options.scale == "poisson", logged=source.logged)
-        by_value = all(step == "log1p" for step in preprocess)
+        by_value = not preprocess or all(step == "log1p" for step in preprocess)
         if are_variants(self.labels) and are_variants(source.features):
             wanted = needed if by_value else None
             found = matched(self.labels, source.features, wanted, source.name, lenient)

@@ -40,7 +40,7 @@ class Match(NamedTuple):
 
 
 def are_variants(labels: Labels) -> bool:
-    return all(map(labels.coordinate, VARIANT_LABELS))
+    return bool(labels.coords) and all(map(labels.coordinate, VARIANT_LABELS))
 
 
 def _columns(labels: Labels) -> list[Array]:

@@ -149,8 +149,8 @@ def scikit_learn(workload, path, notes):
     return _read_loop(IncrementalPCA, workload, path, _batch_rows(workload)[:1])
 
 
-def sklearn_pca(workload, path, notes):
-    """On float64 and with an exact solver, which is what it takes to be as accurate."""
+def sklearn_pca(workload, path, notes, dtype=float):
+    """By default on float64, and with an exact solver, which is what it takes to be as accurate."""
     from sklearn.decomposition import PCA
 
     values = np.load(path)
@@ -159,7 +159,7 @@ def sklearn_pca(workload, path, notes):
             PCA, workload.k, svd_solver="auto" if len(values) > workload.width else "arpack"
         )
         return [lambda: model().fit(np.asarray(values, float)).explained_variance_]
-    model = PCA(workload.k).fit(values.astype(float))
+    model = PCA(workload.k).fit(values.astype(dtype))
     if workload.task == "inverse":
         return _inverse(model, values)
     return [lambda: _score_variances(model.transform(values))]
@@ -258,6 +258,7 @@ CONTENDERS = {
     "sklearnex": sklearnex,
     "scikit-learn": scikit_learn,
     "sklearn PCA": sklearn_pca,
+    "sklearn float32": partial(sklearn_pca, dtype="f4"),
     "scanpy": scanpy,
     "dask-ml": dask_ml,
     "svd_compressed": svd_compressed,

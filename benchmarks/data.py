@@ -51,12 +51,18 @@ def dense_blocks(workload, rows):
 
 
 def counts(workload):
-    """Cells of 64 types, each of which raises some genes."""
+    """Cells of 64 types, each of which raises some genes.
+
+    The genes' rates are log-normal, so that a quarter of them hold about 65% of the entries, as
+    among the variable genes of real cells.
+    """
     import scipy.sparse
+    from scipy.optimize import brentq
 
     rng, width = np.random.default_rng(0), workload.width
-    rates = rng.gamma(2, 1, (64, width)).astype("f4")
-    rates *= workload.density / rates.mean()
+    rates = rng.gamma(2, 1, (64, width)) * rng.lognormal(0, 1.2, width)
+    rates *= brentq(lambda by: -np.expm1(-by * rates).mean() - workload.density, 0, 100)
+    rates = -np.expm1(-rates).astype("f4")
     pieces, step = [], 10**7 // width
     for first in range(0, workload.rows, step):
         chosen = rates[rng.integers(64, size=min(step, workload.rows - first))]

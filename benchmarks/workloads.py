@@ -49,7 +49,7 @@ class Workload:
 
 
 TALL = Workload(2_000_000, 256, chunks=(20_000, 256), peers=STREAMING_PEERS)
-CELLS = Workload(300_000, 2000, "h5ad none", k=50, density=0.075, peers=("scanpy",), target=3.5)
+CELLS = Workload(300_000, 2000, "h5ad none", k=50, density=0.075, peers=("scanpy",), target=4)
 GENES = replace(CELLS, rows=100_000, width=30_000, density=0.04)
 STREAM = Workload(
     100_000, 512, "memory", task="stream", batch=1000, peers=("sklearnex", "scikit-learn")
@@ -67,19 +67,22 @@ def _job(task, *shape, **more):
 
 
 NAMED = {
-    "tall": TALL,
-    "gzip": Workload(1_000_000, 128, "hdf5 gzip", target=3),
-    "embeddings": Workload(500_000, 768, "hdf5 none"),
-    "transform": replace(TALL, task="transform", peers=("dask",)),
-    "stream": replace(STREAM, target=2.5),
-    "trickle": replace(STREAM, rows=64_000, width=128, batch=32, target=10),
+    "tall": replace(TALL, target=2.4),
+    "gzip": Workload(1_000_000, 128, "hdf5 gzip", target=3.5),
+    "embeddings": Workload(500_000, 768, "hdf5 none", target=3.5),
+    "transform": replace(TALL, task="transform", peers=("dask",), target=2.6),
+    "stream": replace(STREAM, target=4),
+    "trickle": replace(STREAM, rows=64_000, width=128, batch=32, target=40),
     "wide-stream": replace(
-        STREAM, rows=5000, width=20_000, batch=250, peers=("scikit-learn",), target=10
+        STREAM, rows=5000, width=20_000, batch=250, peers=("scikit-learn",), target=15
     ),
-    "wide": replace(WIDE, options={"memory": "512MB"}),
+    "wide": replace(WIDE, options={"memory": "512MB"}, target=3),
     "cells": CELLS,
     "cells-pipeline": replace(GENES, variant="pipeline", peers=("scanpy",), target=3),
-    "cluster": replace(TALL, task="cluster", peers=("scanpy", "dask-ml")),
+    "cluster": replace(TALL, task="cluster", peers=("scanpy", "dask-ml"), target=2.5),
+    "reduce": Workload(
+        500_000, 384, "memory", k=128, task="scores", peers=("sklearn float32",), target=1.5
+    ),
     "genotypes": GENOTYPES,
     "genotypes, deep": replace(GENOTYPES, k=20, target=3.5),
     "parquet": Workload(400_000, 384, "parquet", peers=("sklearnex",), target=2.2),

@@ -97,9 +97,10 @@ def ours(workload, path, notes):
 
     def fit():
         pca = streampca.fit(source, k, **options)
-        notes.update(
-            solver=pca.info_.solver, precision=pca.info_.precision, passes=pca.info_.passes
-        )
+        state = pca._fitted.state
+        rounded = state and getattr(state.summary, "rounding", None)
+        precision = "int16" if rounded else pca.info_.precision
+        notes.update(solver=pca.info_.solver, precision=precision, passes=pca.info_.passes)
         return pca
 
     if task in ("fit", "cluster"):

@@ -13,10 +13,10 @@ from threadpoolctl import threadpool_limits
 
 import streampca
 from streampca.kernels import dense
+from streampca.kernels.compiled.tiles import add_triangle
 from streampca.kernels.eigen import leading_eigenpairs
 from streampca.kernels.processor import vector_bytes
-from streampca.kernels.tiled import slab_buffers
-from streampca.kernels.tiles import add_triangle
+from streampca.kernels.tiled import slab_buffer
 from streampca.kernels.workspace import Workspace, aligned
 from streampca.passes.budgets import Demand, choose_budget
 from streampca.passes.machine import Machine, total_memory, usable_cores
@@ -35,9 +35,9 @@ class Discard:
 
 
 @njit(nogil=True, cache=True)
-def _repeat_tiles(out, packed, depth, balance, repeats):
+def _repeat_tiles(out, packed, depth, steps, repeats):
     for _ in range(repeats):
-        add_triangle(out, packed, depth, balance, 0, 1)
+        add_triangle(out, packed, depth, steps, 0, 1)
 
 
 def _best(call):
@@ -56,18 +56,21 @@ def _decoding(source):
 
 
 def _products(rows, width, dtype):
-    cores, depth = usable_cores(), dense.SLAB_ROWS + 2
+    cores, depth = usable_cores(), dense.SLAB_ROWS
     repeats = max(1, int(1e10 / (depth * max(width, 32) ** 2)))
-    block = np.random.default_rng(0).random((16 * depth, width)).astype(dtype)
+    block = np.random.default_rng(0).random((16 * depth, width))
+    block = block.astype("float32" if dtype == "int16" else dtype)
 
     def blas(_):
         for _ in range(-(-repeats // 16)):
             block.T @ block
 
     def tiles(_):
-        packed, balance = slab_buffers(width, dtype, Workspace())
+        rounded = dtype == "int16"
+        packed = slab_buffer(width, "int32" if rounded else dtype, Workspace())
+        steps = np.ones(width + 16) if rounded else None
         packed[:] = np.resize(block, packed.shape)
-        _repeat_tiles(aligned((width, width)), packed, depth, balance, repeats)
+        _repeat_tiles(aligned((width, width)), packed, depth // (1 + rounded), steps, repeats)
 
     def on_every_core(route):
         with threadpool_limits(1), ThreadPoolExecutor(cores) as pool:

@@ -161,7 +161,7 @@ def _solve(
     elif not options.share:
         size = min(size, options.count(scaling.available))
     matrix = covariance.scaled_scatter(data.summary, scaling, active)
-    values, vectors = leading_eigenpairs(matrix, size)
+    values, vectors, _ = leading_eigenpairs(matrix, size)
     del matrix
     vectors = covariance.spread(vectors, active)
     rounding = vectors**2 @ rounding_variance(scaling, epsilon) * scaling.weight

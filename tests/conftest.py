@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from streampca.passes import budgets
-from streampca.summaries import audit
+from streampca.summaries import trial
 
 settings.register_profile(
     "seeded",
@@ -24,19 +24,10 @@ def as_large_job(monkeypatch):
     """Send small data the way that large data goes: compiled kernels, threads and float32."""
     monkeypatch.setattr(budgets, "COMPILED_WORK", 0)
     monkeypatch.setattr(budgets, "PARALLEL_WORK", 0)
-    monkeypatch.setattr(audit, "AUDITED_WIDTH", 16)
+    monkeypatch.setattr(trial, "AUDITED_WIDTH", 16)
 
 
 @pytest.fixture(params=["small job", "large job"])
 def both_routes(request):
     if request.param == "large job":
         request.getfixturevalue("as_large_job")
-
-
-@pytest.fixture(params=["tiles", "paired tiles"])
-def both_tiles(request, monkeypatch):
-    """Both kinds of tile at every width, whichever this processor would get."""
-    from streampca.kernels import tiled
-
-    monkeypatch.setattr(tiled, "has_spare_adders", lambda: request.param == "paired tiles")
-    monkeypatch.setattr(tiled, "PAIRED_WIDTH", 0)

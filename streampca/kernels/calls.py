@@ -66,7 +66,7 @@ class Calls:
         if not self.compiled:
             packed = pack(unpack(self.packed).take(columns, axis=1))
         else:
-            from .call_loops import take_codes
+            from .compiled.call_loops import take_codes
 
             packed = np.zeros((len(self.packed), ceil_div(len(columns), 4)), np.uint8)
             padded = np.pad(columns, (0, -len(columns) % 4)).astype(np.uint32)
@@ -111,7 +111,8 @@ def _strips(calls: Calls) -> list[slice]:
 
 
 def _tiled(name: str, out: Array, calls: Calls, right: Array, space: Workspace) -> None:
-    from . import call_loops, tiled
+    from . import tiled
+    from .compiled import call_loops
 
     words = np.ascontiguousarray(calls.packed).view(np.uint32)
     values, strip = np.array(calls.values, order="C"), tiled.strip_buffer(space, right.dtype)

@@ -31,10 +31,25 @@ class Groups(NamedTuple):
 
 
 class Probes(NamedTuple):
-    """A few vectors (PROBES, d), and their float64 product with all the scatter added so far."""
+    """A few normal vectors (PROBES, d) times `scale`, and their float64 product with all the
+    scatter added so far."""
 
     vectors: Array
     probed: Array
+    scale: Array
+
+
+class Rounding(NamedTuple):
+    """What rounds blocks to integers: each column's largest allowed step, the random numbers, and
+    a `record` (3, d) of the largest squared step, the sum of them over the rows, and what rounding
+    has added to the diagonal."""
+
+    limits: Array
+    rng: "np.random.Generator"
+    record: Array
+
+
+Shortcut = Probes | Rounding | None  # to cheaper products than those in float64
 
 
 def read_only(block: Array) -> Array:
@@ -162,14 +177,14 @@ def add_scatter(
     block: Array,
     weights: Array | None,
     shift: Array,
-    probes: Probes | None,
+    shortcut: Shortcut,
     space: Workspace,
 ) -> Groups:
-    """With `probes` the products are float32, and the probes record what they should have been."""
+    """With `Probes` the products are float32, and the probes record what they should have been."""
     values, groups = centre(block, weights, shift, space)
     with quiet():
-        if probes is not None:
-            probes.probed[:] += (probes.vectors @ values.T) @ values
+        if isinstance(shortcut, Probes):
+            shortcut.probed[:] += (shortcut.vectors @ values.T) @ values
             values = values.astype(np.float32)
         add_gram(out, values)
     return groups

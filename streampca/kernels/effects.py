@@ -103,7 +103,7 @@ def subtract_fit(
     out, strip = space.buffer("residuals", data.shape), max(64, STRIP_VALUES // len(data))
     terms = np.column_stack([np.ones(len(data)), own.covariates])
     if space.compiled and data.dtype in (np.float32, np.float64) and data.flags.c_contiguous:
-        from . import effect_loops
+        from .compiled import effect_loops
 
         factors = np.ascontiguousarray(terms[:, :0] if fit is None else fit)
         given = dense.read_only(data), np.array(shift), own.places, np.ascontiguousarray(terms)

@@ -8,6 +8,7 @@ import numpy as np
 Array = np.ndarray
 
 SMALL_MATRIX = 400  # a full decomposition this size takes less time than importing SciPy
+SPARE_PAIRS = 8  # which show the gap below the last one that was asked for
 
 
 def orthonormal(block: Array, against: Array, rng: np.random.Generator) -> Array:
@@ -116,7 +117,15 @@ def _errors(values: Array, residuals: Array, block: int) -> Array:
     return np.where(gaps > residuals, residuals**2 / np.where(gaps > 0, gaps, 1), residuals)
 
 
-def _iterate(matrix: Array, count: int) -> tuple[Array, Array] | None:
+class Eigenpairs(NamedTuple):
+    """Eigenvalues, largest first, their vectors as rows, and about the largest of the others."""
+
+    values: Array
+    vectors: Array
+    beyond: float
+
+
+def _iterate(matrix: Array, count: int) -> Eigenpairs | None:
     """Block Krylov on a matrix, or None once it is clear that LAPACK would be faster."""
     size, rng = len(matrix), np.random.default_rng(0)
     width = min(max(count // 2 + 8, 16), 64)
@@ -132,7 +141,9 @@ def _iterate(matrix: Array, count: int) -> tuple[Array, Array] | None:
             # A block cannot find more copies of a repeated eigenvalue than it has rows.
             copies = ritz.values[: max(0, count - width + 1)] * (1 - 1e-6)
             if excess <= 1 and (ritz.values[width - 1 : count] < copies).all():
-                return ritz.values[:count], subspace.vectors(ritz.coordinates[:count])
+                vectors = subspace.vectors(ritz.coordinates[:count])
+                beyond = ritz.values[count] + ritz.residuals[count]
+                return Eigenpairs(ritz.values[:count], vectors, beyond)
             ahead = 2.0 * width
             if previous is not None:
                 rate = np.log(previous[1] / max(excess, 1)) / (subspace.size - previous[0])
@@ -164,17 +175,16 @@ def uses_full_decomposition(size: int, count: int) -> bool:
     return size <= SMALL_MATRIX or count > size // 6
 
 
-def leading_eigenpairs(matrix: Array, count: int) -> tuple[Array, Array]:
-    """At least `count` eigenvalues of a semidefinite matrix, largest first, and their vectors as
-    rows. The matrix is overwritten."""
+def leading_eigenpairs(matrix: Array, count: int) -> Eigenpairs:
+    """At least `count` of those of a semidefinite matrix, which is overwritten."""
     size = len(matrix)
     if uses_full_decomposition(size, count):
         values, vectors = np.linalg.eigh(matrix)
     elif count <= size // 12 and (found := _iterate(matrix, count)):
         return found
     else:
-        values, vectors = _lapack_subset(matrix, count)
-    return values[::-1], vectors.T[::-1]
+        values, vectors = _lapack_subset(matrix, count + SPARE_PAIRS)
+    return Eigenpairs(values[::-1], vectors.T[::-1], values[0] if len(values) < size else 0.0)
 
 
 def singular_rows(rows: Array) -> tuple[Array, Array]:

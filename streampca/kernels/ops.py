@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Protocol
 
 from .blocks import Matrix, is_dense
-from .dense import Groups, Probes
+from .dense import Groups, Shortcut
 from .workspace import Array, Workspace
 
 
@@ -24,10 +24,10 @@ class BlockOps(Protocol):
         block: Matrix,
         weights: Array | None,
         shift: Array,
-        probes: Probes | None,
+        shortcut: Shortcut,
         space: Workspace,
     ) -> Groups:
-        """Add Z.T @ Z to the upper triangle of `out`; with `probes`, in audited float32."""
+        """Add Z.T @ Z to the upper triangle of `out`; in float64, or by the `shortcut`."""
 
     def add_product(
         self,

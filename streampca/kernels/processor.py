@@ -5,8 +5,7 @@ from functools import cache
 
 
 @cache
-def vector_bytes() -> int:
-    """The width of the registers that our tiles run in: AVX-512, AVX2, or 0 for neither."""
+def _features() -> set[str]:
     import llvmlite.binding
 
     # These variables, if they are set, are what numba compiles for.
@@ -14,13 +13,15 @@ def vector_bytes() -> int:
     features = os.environ.get("NUMBA_CPU_FEATURES", "" if generic else None)
     if features is None:
         features = llvmlite.binding.get_host_cpu_features().flatten()
-    present = set(features.split(","))
-    return 64 if "+avx512f" in present else 32 if {"+avx2", "+fma"} <= present else 0
+    return set(features.split(","))
 
 
 @cache
-def has_spare_adders() -> bool:
-    """Whether vector additions run beside multiply-adds, at full rate, on units of their own."""
-    import llvmlite.binding
+def vector_bytes() -> int:
+    """The width of the registers that our tiles run in: AVX-512, AVX2, or 0 for neither."""
+    return 64 if "+avx512bw" in _features() else 32 if {"+avx2", "+fma"} <= _features() else 0
 
-    return vector_bytes() == 64 and llvmlite.binding.get_host_cpu_name() == "znver5"
+
+def has_vnni() -> bool:
+    """Whether one instruction multiplies 16-bit integers and adds them to running sums."""
+    return ("+avx512vnni" if vector_bytes() == 64 else "+avxvnni") in _features()

@@ -70,7 +70,7 @@ def scale_rows(block: Csr, factors: Array) -> Csr:
 
 def row_sums(block: Csr, values: Array, space: Workspace | None = None) -> Array:
     if space and space.compiled:
-        from . import sparse_loops
+        from .compiled import sparse_loops
 
         return sparse_loops.row_sums(_entries(block)[0], read_only(values))
     sums = np.zeros(block.shape[0])
@@ -82,7 +82,7 @@ def row_sums(block: Csr, values: Array, space: Workspace | None = None) -> Array
 def take_columns(block: Csr, columns: Array, space: Workspace | None) -> Csr:
     if not (space and space.compiled) or (columns[1:] <= columns[:-1]).any():
         return canonical(block[:, columns])
-    from . import sparse_loops
+    from .compiled import sparse_loops
 
     places = np.full(block.shape[1], -1, block.indices.dtype)
     places[columns] = np.arange(len(columns))
@@ -111,7 +111,7 @@ def _entries(block: Csr) -> tuple[Array, Array, Array]:
 def _column_sums(block: Csr, weights: Array, space: Workspace) -> tuple[Array, Array, Array]:
     width = block.shape[1]
     if space.compiled:
-        from . import sparse_loops
+        from .compiled import sparse_loops
 
         return sparse_loops.column_sums(*_entries(block), weights, width)
     each = np.repeat(weights, np.diff(block.indptr))
@@ -126,7 +126,7 @@ def add_power_sums(
     """Add each value, times its row's factor and at most its limit, and its square, to
     out[group, column]."""
     if space.compiled:
-        from . import sparse_loops
+        from .compiled import sparse_loops
 
         sparse_loops.add_power_sums(out, *_entries(block), groups, factors, limits)
         return
@@ -175,7 +175,7 @@ def scatter_cost(block: Csr) -> float:
 
 def add_scatter(out: Array, centred: Centred, space: Workspace) -> None:
     """Add Z.T @ Z to the upper triangle of `out`."""
-    from . import sparse_loops
+    from .compiled import sparse_loops
 
     block = centred.values
     excess = centred.residual * np.sqrt(centred.groups.weights[0])
@@ -199,7 +199,7 @@ def times(block: Csr, basis: Array, space: Workspace) -> Array:
     """block @ basis in float64."""
     if not space.compiled:
         return np.asarray(block @ basis, np.float64)
-    from . import sparse_loops
+    from .compiled import sparse_loops
 
     out = np.zeros((block.shape[0], basis.shape[1]))
     sparse_loops.add_scores(out, *_entries(block), basis, _cached_rows(basis, block))
@@ -213,7 +213,7 @@ def add_product(out: Array, centred: Centred, basis: Array, space: Workspace) ->
     # Centred scores sum to zero, so the residual drops out of the second product.
     scores = scores - np.outer(centred.roots, (centred.residual @ basis)[: out.shape[1]])
     if space.compiled:
-        from . import sparse_loops
+        from .compiled import sparse_loops
 
         sparse_loops.add_loadings(out, *_entries(block), scores, _cached_rows(scores, block))
     else:

@@ -4,7 +4,7 @@ import numpy as np
 
 from . import dense, sparse
 from .blocks import DENSE_PIECE
-from .dense import Groups, Probes
+from .dense import Groups, Shortcut
 from .ops import ops_for
 from .sparse import Csr
 from .workspace import Array, Workspace
@@ -23,19 +23,19 @@ def add_scatter(
     block: Csr,
     weights: Array | None,
     shift: Array,
-    probes: Probes | None,
+    shortcut: Shortcut,
     space: Workspace,
 ) -> Groups:
     """Pair by pair, or filled in a piece at a time, whichever is less work."""
     rows, width = block.shape
-    if space.compiled and probes is None and sparse.scatter_cost(block) < rows * width**2:
+    if space.compiled and shortcut is None and sparse.scatter_cost(block) < rows * width**2:
         centred = sparse.centre(block, weights, shift, space)
         sparse.add_scatter(out, centred, space)
         return centred.groups
     groups = []
     for at in dense.row_slices(rows, max(dense.SLAB_ROWS, DENSE_PIECE // width)):
         piece, own = block[at].toarray(), None if weights is None else weights[at]
-        groups.append(ops_for(piece, space).add_scatter(out, piece, own, shift, probes, space))
+        groups.append(ops_for(piece, space).add_scatter(out, piece, own, shift, shortcut, space))
     return Groups(*map(np.concatenate, zip(*groups, strict=True)))
 
 

@@ -1,18 +1,30 @@
 """`BlockOps` for the dense blocks of large jobs, through our own tiles instead of BLAS."""
 
+from functools import lru_cache
+
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ..sizes import ceil_div, round_up
-from . import dense, dense_loops, layout
-from .dense import PROBES, SLAB_ROWS, THREAD_WORK, Groups, Probes, read_only, share_of
+from . import dense
+from .compiled import dense_loops, layout, rounding_loops
+from .compiled.vectors import DOUBLES, VECTOR_BYTES
+from .dense import (
+    PROBES,
+    SLAB_ROWS,
+    THREAD_WORK,
+    Groups,
+    Probes,
+    Rounding,
+    Shortcut,
+    read_only,
+    share_of,
+)
 from .dense import add_squares as add_squares
-from .processor import has_spare_adders
-from .vectors import DOUBLES, VECTOR_BYTES
 from .workspace import CACHE_LINE, Array, Workspace, aligned, quiet
 
 NARROW_WIDTH = 32
-PAIRED_WIDTH = 128  # in narrower products, balancing the columns costs more than pairing saves
+DITHER_VALUES = 4096
 
 
 def _converted(block: Array, out: Array) -> Array:
@@ -41,14 +53,23 @@ def plain(block: Array, space: Workspace) -> Array:
     return read_only(staged)
 
 
-def slab_buffers(width: int, dtype: DTypeLike, space: Workspace) -> tuple[Array, Array | None]:
-    """Room for a slab in panels, and for its balance if its tiles are to be paired."""
-    lanes = VECTOR_BYTES // np.dtype(dtype).itemsize
-    panels = ceil_div(width, lanes)
-    # Up to a multiple of 3, and an odd count so that panels do not all share their cache sets.
-    packed = space.buffer("packed", (panels, SLAB_ROWS + 3, lanes), dtype)
-    paired = has_spare_adders() and width >= PAIRED_WIDTH
-    return packed, space.buffer("balance", (2, panels * lanes)) if paired else None
+def slab_buffer(width: int, dtype: DTypeLike, space: Workspace) -> Array:
+    """Room for a slab in panels, as wide as those of float32. Integers hold two rows each."""
+    dtype = np.dtype(dtype)
+    panels = round_up(width, VECTOR_BYTES // 4) * dtype.itemsize // VECTOR_BYTES
+    # An odd count, so that panels do not all share their cache sets.
+    terms = SLAB_ROWS // (1 + (dtype.kind == "i")) + 1
+    return space.buffer(
+        f"slab {dtype.kind}", (panels, terms, VECTOR_BYTES // dtype.itemsize), dtype
+    )
+
+
+@lru_cache(2)
+def _dither(count: int) -> Array:
+    """Evenly spread between -½ and ½ and shuffled, twice over, so that a run may begin anywhere."""
+    return np.tile((np.random.default_rng(0).permutation(count) + 0.5) / count - 0.5, 2).astype(
+        "f4"
+    )
 
 
 def add_scatter(
@@ -56,27 +77,36 @@ def add_scatter(
     block: Array,
     weights: Array | None,
     shift: Array,
-    probes: Probes | None,
+    shortcut: Shortcut,
     space: Workspace,
     until_gap: bool = False,
 ) -> Groups:
     """With `until_gap` it stops short of any value that is not finite, as the groups then show."""
     block = plain(block, space)
     rows, width = block.shape
-    if 2 * width <= NARROW_WIDTH < rows and weights is None and not probes and not until_gap:
+    if 2 * width <= NARROW_WIDTH < rows and weights is None and not shortcut and not until_gap:
         return _add_narrow_scatter(out, block, shift, space)
-    row_weights, slabs = dense.weights_or_ones(weights, rows), ceil_div(rows, SLAB_ROWS)
+    data = block, dense.weights_or_ones(weights, rows), shift
+    slabs, full_width = ceil_div(rows, SLAB_ROWS), round_up(width, VECTOR_BYTES // 4)
+    probes = shortcut if isinstance(shortcut, Probes) else None
+    if rounding := shortcut if isinstance(shortcut, Rounding) else None:
+        dither = _dither(max(DITHER_VALUES, full_width))
+        draws = rounding.rng.integers(len(dither) // 2, size=rows + 3)
 
     def work(own: Workspace, member: int, members: int) -> tuple[Groups, Array]:
-        packed, balance = slab_buffers(width, np.float32 if probes else np.float64, own)
-        full_width = len(packed) * packed.shape[2]
+        packed = slab_buffer(width, np.float32 if probes else np.float64, own)
         totals, means = np.empty(slabs), aligned((slabs, full_width))
         vectors, probed, centred = aligned((3, PROBES if probes else 0, full_width))
+        add, more = dense_loops.add_scatter, [vectors, probed, centred]
         if probes:
             vectors[:, :width] = probes.vectors
-        data = block, row_weights, shift
-        buffers = totals, means, vectors, probed, centred, packed, balance
-        done = dense_loops.add_scatter(out, *data, *buffers, until_gap, member, members)
+        elif rounding:
+            add, more = (
+                rounding_loops.add_scatter,
+                [rounding.limits, dither, draws, rounding.record],
+            )
+            more += [aligned((3, full_width)), slab_buffer(width, np.int32, own)]
+        done = add(out, *data, totals, means, *more, packed, until_gap, member, members)
         return Groups(totals[:done], means[:done, :width]), probed[:, :width]
 
     results = space.share(work, min(width // 32, int(rows * width**2 / THREAD_WORK)))

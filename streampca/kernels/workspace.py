@@ -48,10 +48,11 @@ class Workspace:
 
     `compiled` says that the job is large enough to repay loading numba. It follows from the
     job's size alone, so the same call always takes the same route and gives the same bits.
+    `seed` differs between the tasks of a pass, for those that draw random numbers.
     """
 
-    def __init__(self, threads: int = 1, compiled: bool = False) -> None:
-        self.threads = threads
+    def __init__(self, threads: int = 1, compiled: bool = False, seed: int = 0) -> None:
+        self.threads, self.seed = threads, seed
         self.compiled = compiled
         self._buffers: dict[str, Array] = {}
         self._helpers: list[Workspace] = []
@@ -67,7 +68,7 @@ class Workspace:
     @cached_property
     def inner(self) -> "Workspace":
         """Separate buffers, for work on values that lie in these."""
-        return Workspace(self.threads, self.compiled)
+        return Workspace(self.threads, self.compiled, self.seed)
 
     def buffer(self, name: str, shape: Sequence[int], dtype: DTypeLike = np.float64) -> Array:
         """An array with arbitrary contents, valid until `name` is asked for again."""

@@ -191,6 +191,8 @@ def _check_shapes(state: Accumulator, width: int) -> None:
         if audit := summary.audit:
             shapes["error"] = audit.error, (len(audit.error), width)
             shapes["probe_scale"] = audit.probe_scale, (width,)
+        if rounding := summary.rounding:
+            shapes |= {name: (steps, (width,)) for name, steps in vars(rounding).items()}
     else:
         raise ValueError("/state holds no summary that can be continued")
     for name, (values, shape) in shapes.items():

@@ -104,7 +104,7 @@ class Work:
 
 def fold_span(work: Work, span: Span, *inputs: object) -> Result:
     result = Result(work.make(), ReadCounts(checksums=Checksums() if work.compared else None))
-    space = Workspace(work.budget.threads, work.budget.compiled)
+    space = Workspace(work.budget.threads, work.budget.compiled, seed=span[0])
 
     def read(span: Span) -> Blocks:
         return work.scan.blocks(span, work.budget.limits, space, result.tally, inputs)

@@ -15,9 +15,10 @@ from ..passes.budgets import Demand, decodings
 from ..passes.machine import blas_threads
 from ..passes.tasks import Budget
 from ..summaries.accumulator import Accumulator
-from ..summaries.audit import MOST_COMPONENTS, TOLERANCE, Float32Trial
 from ..summaries.covariance import PENDING_ROWS, Covariance, RotatedCovariance, batch_rows
 from ..summaries.low_rank import LowRank
+from ..summaries.rounding import TOLERANCE
+from ..summaries.trial import MOST_COMPONENTS, Trial
 from . import job as costs
 from .job import GUESSED_COMPONENTS, Estimate, Job, Problem, Solution, eigen_bytes, eigen_seconds
 from .scaling import Scaling
@@ -90,26 +91,29 @@ def spread(vectors: Array, active: Array) -> Array:
 
 
 def spectrum(summary: Covariance, scaling: Scaling, options: ModelOptions) -> Spectrum:
-    """Raises `PrecisionError` if the float32 products behind `summary` put a variance in doubt."""
+    """Raises `PrecisionError` if the cheaper products behind `summary` put a variance in doubt."""
     active = scaling.active
     size = int(np.count_nonzero(active))
     count = min(size, GUESSED_COMPONENTS if options.share else options.count(scaling.available))
     while True:
-        values, vectors = leading_eigenpairs(scaled_scatter(summary, scaling, active), count)
-        needed = min(size, wanted(values, options, scaling))
-        if needed <= len(values):
+        found = leading_eigenpairs(scaled_scatter(summary, scaling, active), count)
+        needed = min(size, wanted(found.values, options, scaling))
+        if needed <= len(found.values):
             break
         count = min(size, 4 * count)
-    vectors = spread(vectors[:needed], active)
+    values, vectors = found.values, spread(found.vectors[:needed], active)
+    doubt = np.zeros(needed)
     if summary.audit:
-        doubt = summary.audit.error_bounds(vectors, scaling.multiplier)
-        if not (trusted := doubt <= TOLERANCE * values[:needed]).all():
-            raise PrecisionError(
-                f"variance {int(trusted.argmin()) + 1} is now too small for the float32 "
-                "products that this model was first fitted with; "
-                'fit it again with precision="float64"'
-            )
-    return Spectrum(values, vectors, "covariance", "float32" if summary.audit else "float64")
+        doubt += summary.audit.error_bounds(vectors, scaling.multiplier)
+    if summary.rounding and needed:
+        scaled = summary.rounding.times(scaling.multiplier**2, active)
+        doubt += scaled.error_bounds(found, scaling.energy.sum(), needed)
+    if not summary.is_float64 and not (trusted := doubt <= TOLERANCE * values[:needed]).all():
+        raise PrecisionError(
+            f"variance {int(trusted.argmin()) + 1} is now too small for the cheaper products that "
+            'this model was first fitted with; fit it again with precision="float64"'
+        )
+    return Spectrum(values, vectors, "covariance", "float64" if summary.is_float64 else "float32")
 
 
 def needs_refining(values: Array) -> bool:
@@ -173,14 +177,14 @@ def _refined(job: Job, summary: Covariance, scaling: Scaling) -> Spectrum:
 
 
 def audited(
-    accumulate: Callable[[str, Float32Trial | None], Accumulator],
+    accumulate: Callable[[str, Trial | None], Accumulator],
     scaling_of: Callable[[Accumulator], Scaling],
-    trial: Float32Trial | None,
+    trial: Trial | None,
     options: ModelOptions,
 ) -> Solution:
-    """Try float32 products, and make the pass again in float64 if they fail their audit."""
+    """Try cheaper products, and make the pass again in float64 if they fail their audit."""
 
-    def attempt(name: str, trial: Float32Trial | None) -> Solution:
+    def attempt(name: str, trial: Trial | None) -> Solution:
         data = accumulate(name, trial)
         assert isinstance(data.summary, Covariance)
         if data.summary.audit and not data.summary.audit.in_range(data.summary.squares):
@@ -200,7 +204,7 @@ def _solve_from_rows(job: Job) -> Solution:
     scaling = job.scaling(data)
     rows = np.vstack([data.summary.factor, scaling.uncentred])
     rows *= scaling.multiplier
-    values, left = leading_eigenpairs(rows @ rows.T, job.options.count(scaling.available))
+    values, left, _ = leading_eigenpairs(rows @ rows.T, job.options.count(scaling.available))
     count = wanted(values, job.options, scaling)
     if 2 * count < len(rows) and not needs_refining(values[:count]):
         rows = left[: count + 1] @ rows  # one to spare, in case a share is met only just
@@ -218,11 +222,9 @@ def solve(job: Job) -> Solution:
     trial = None
     if problem.float32_allowed and job.estimate.budget.large:
         count = options.count(min(problem.rows, problem.width))
-        trial = Float32Trial(
-            count, options.share, problem.rows, bool(options.scale), problem.factor
-        )
+        trial = Trial(count, options.share, problem.rows, bool(options.scale), problem.factor)
 
-    def accumulate(name: str, trial: Float32Trial | None) -> Accumulator:
+    def accumulate(name: str, trial: Trial | None) -> Accumulator:
         job.seen = None  # a pass that failed its audit is nothing to compare with
         return job.accumulate(name, partial(Covariance, trial=trial))
 

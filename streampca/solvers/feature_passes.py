@@ -14,8 +14,8 @@ from ..sources.scans import FeatureScan, RowScan
 from ..sources.source import Source
 from ..storage.parts import Limits
 from ..summaries.accumulator import Accumulator
-from ..summaries.audit import Float32Trial
 from ..summaries.moments import Moments, Variances, mean_weight
+from ..summaries.trial import Trial
 from .gram_folds import Columns, Presence, Removal, Standardiser, new_columns
 from .job import Job
 from .scaling import Scaling, check_size
@@ -74,7 +74,7 @@ class FeaturePasses:
         return self.job.named(f"{name} {self.stage}")
 
     def run(
-        self, name: str, trial: Float32Trial | None, left: Array | None, product: int = 0
+        self, name: str, trial: Trial | None, left: Array | None, product: int = 0
     ) -> tuple[Columns, Scaling]:
         """A pass with `new_columns`, and the scaling that it found."""
         job, weights, known = self.job, self.standardise.weights, self.standardise.known

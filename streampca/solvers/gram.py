@@ -11,7 +11,7 @@ import numpy as np
 from ..options import ModelOptions
 from ..storage.parts import Limits
 from ..summaries.accumulator import Accumulator
-from ..summaries.audit import Float32Trial
+from ..summaries.trial import Trial
 from . import covariance
 from .feature_passes import FeaturePasses, by_features
 from .gram_sizes import estimate as estimate
@@ -50,7 +50,7 @@ def _left_vectors(passes: FeaturePasses) -> tuple[np.ndarray, str]:
     found = covariance.audited(
         lambda name, trial: cast(Accumulator, passes.run(name, trial, None)[0].gram),
         lambda data: Scaling.of(data, plain, None),
-        Float32Trial(count, options.share, problem.width, False, None) if single else None,
+        Trial(count, options.share, problem.width, False, None) if single else None,
         plain,
     ).spectrum
     vectors = found.vectors if len(found.vectors) else np.eye(1, rows)

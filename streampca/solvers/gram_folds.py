@@ -14,10 +14,10 @@ from ..kernels.workspace import Workspace, aligned, quiet
 from ..options import ModelOptions
 from ..passes.layouts import without_values
 from ..summaries.accumulator import Accumulator
-from ..summaries.audit import Float32Trial
 from ..summaries.covariance import Covariance
 from ..summaries.least_squares import GappyLeastSquares
 from ..summaries.moments import Moments, mean_weight
+from ..summaries.trial import Trial
 from .scaling import EXPLAINED, Scaling, feature_scale
 
 Array = np.ndarray
@@ -210,7 +210,7 @@ class Columns:
 
 
 def new_columns(
-    standardise: Standardiser, trial: Float32Trial | None, left: Array | None, product: int
+    standardise: Standardiser, trial: Trial | None, left: Array | None, product: int
 ) -> Columns:
     """`left` is `padded`, and `product` counts its vectors if the Gram matrix is to be applied."""
     fold = Columns(Accumulator(Covariance(trial=trial)) if left is None else None)

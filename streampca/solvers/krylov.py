@@ -15,8 +15,9 @@ from ..kernels.workspace import quiet
 from ..passes.budgets import too_little_memory
 from ..storage.parts import Limits
 from ..summaries.accumulator import Accumulator
-from ..summaries.audit import TOLERANCE, in_float32_range
+from ..summaries.audit import in_float32_range
 from ..summaries.product import Product
+from ..summaries.rounding import TOLERANCE
 from .feature_passes import FeaturePasses, by_features
 from .gram_sizes import transposed_source
 from .job import Job, Solution

@@ -18,6 +18,7 @@ from ..summaries.least_squares import GappyLeastSquares, LeastSquares
 from ..summaries.low_rank import LowRank
 from ..summaries.moments import Moments, Variances
 from ..summaries.product import Product
+from ..summaries.rounding import RoundingAudit
 from ..summaries.statistics import Statistics
 from . import krylov
 from .gram_folds import Columns, Presence
@@ -33,7 +34,12 @@ SCHEMA: Schema = {
         Moments, _fields("shift remainder weight mean_weight"), {"mean_weight": math.nan}
     ),
     "Variances": Record(Variances, _fields("moments squares")),
-    "Covariance": Record(Covariance, _fields("moments squares scatter audit"), {"audit": None}),
+    "Covariance": Record(
+        Covariance,
+        _fields("moments squares scatter audit rounding"),
+        {"audit": None, "rounding": None},
+    ),
+    "RoundingAudit": Record(RoundingAudit, _fields("largest total surplus")),
     "Audit": Record(Audit, _fields("error probe_scale")),
     "LowRank": Record(
         LowRank,

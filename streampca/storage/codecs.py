@@ -61,7 +61,7 @@ def unshuffle(chunks: Bytes, itemsize: int, out: Bytes, space: Workspace) -> Byt
     whole = chunks.shape[1] - chunks.shape[1] % itemsize
     planes = chunks[:, :whole].reshape(len(chunks), itemsize, -1)
     if space.compiled and itemsize in (2, 4, 8):
-        from ..kernels import layout
+        from ..kernels.compiled import layout
 
         layout.unshuffle(planes, out[:, :whole].view(f"<u{itemsize}"))
     else:

@@ -9,16 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..kernels import blocks
-from ..kernels.blocks import Matrix
-from ..kernels.dense import PROBES, SLAB_ROWS, Probes, squares
-from ..kernels.workspace import Array, quiet
+from ..kernels.dense import PROBES
+from ..kernels.workspace import Array
 
-TOLERANCE = 1e-5
 SAFETY = 4  # four probes underestimate a norm by this much less than once in a hundred times
-SLAB_ERROR = 2e-7  # measured rounding of one slab's product, relative to its Frobenius norm
-MOST_COMPONENTS = 256
-AUDITED_WIDTH = 40  # in narrower products, the probes cost more than float32 saves
 
 
 def in_float32_range(spread: Array, scaled: bool) -> bool:
@@ -54,45 +48,3 @@ class Audit:
         along = np.linalg.norm(vectors @ error.T, axis=1)
         floor = np.linalg.norm(error) * max(0.01, error.shape[1] ** -0.5)
         return SAFETY * np.maximum(along, floor) / np.sqrt(PROBES)
-
-
-@dataclass(eq=False)
-class Float32Trial:
-    """What decides, from a first block, whether float32 is likely to pass its audit."""
-
-    count: int
-    share: float | None
-    rows: int
-    scale: bool
-    factor: Array | None
-
-    def probes(self, data: Matrix) -> tuple[Probes, Array] | None:
-        """Probes and their scale if float32 is worth trying."""
-        too_many = self.count > MOST_COMPONENTS and not self.share
-        if too_many or data.shape[1] < AUDITED_WIDTH or not blocks.is_dense(data):
-            return None
-        size = min(max(256, 3 * min(self.count, MOST_COMPONENTS)), len(data))
-        with quiet():
-            sample = data[:: len(data) // size][:size].astype(np.float64)
-            sample -= sample[0].copy()
-            sample -= sample.mean(axis=0)
-            spread = np.sqrt(squares(sample) / size)
-        if not in_float32_range(spread[spread > 0], self.scale):
-            return None
-        probe_scale = 1 / np.where(spread > 0, spread, 1) if self.scale else np.ones(len(spread))
-        sample *= probe_scale * (1 if self.factor is None else self.factor)
-        if not self._would_pass(sample):
-            return None
-        normal = np.random.default_rng(0).standard_normal((PROBES, len(spread)))
-        return Probes(normal * probe_scale, np.zeros(normal.shape)), probe_scale
-
-    def _would_pass(self, sample: Array) -> bool:
-        short = min(sample, sample.T, key=len)
-        values = np.linalg.eigvalsh(short @ short.T)[::-1]
-        count = self.count
-        if self.share:
-            count = int(np.searchsorted(values.cumsum(), self.share * values.sum())) + 1
-        norm = np.sqrt((values**2).sum() + values.sum() ** 2 / SLAB_ROWS)
-        terms = sample.shape[1] * max(1, self.rows / SLAB_ROWS)
-        expected = SAFETY * SLAB_ERROR * norm / np.sqrt(terms)
-        return count <= len(values) and bool(1.5 * expected < TOLERANCE * values[count - 1])

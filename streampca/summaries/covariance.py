@@ -7,11 +7,13 @@ import numpy as np
 
 from ..kernels import blocks, dense
 from ..kernels.blocks import Matrix
-from ..kernels.dense import Groups, Probes
+from ..kernels.dense import Groups, Probes, Rounding, Shortcut
 from ..kernels.ops import ops_for
 from ..kernels.workspace import Array, Workspace, aligned, quiet
-from .audit import Audit, Float32Trial
+from .audit import Audit
 from .moments import Variances, unset
+from .rounding import RoundingAudit
+from .trial import Trial
 
 PENDING_ROWS = 384
 COPIED_STRIP = 64
@@ -25,20 +27,26 @@ def batch_rows(width: int) -> int:
 
 @dataclass(eq=False)
 class Covariance(Variances):
-    """The weighted scatter about the mean. With a `trial`, the products may be float32."""
+    """The weighted scatter about the mean. With a `trial`, the products may be cheaper than
+    float64: `audit` is then the error of those in float32, and `rounding` of those in integers."""
 
     scatter: Array = field(default_factory=unset)
     audit: Audit | None = None
-    trial: Float32Trial | None = None
+    rounding: RoundingAudit | None = None
+    trial: Trial | None = None
 
     def __post_init__(self) -> None:
-        self._probes: tuple[Probes, Array] | None = None
+        self._shortcut: Shortcut = None
         self._pending: list[Array] = []
         self._symmetric = True
         self._spare = unset()  # the matrix before the last draft, which the next one reuses
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_spare": unset()}
+
+    @property
+    def is_float64(self) -> bool:
+        return not (self.audit or self.rounding)
 
     def draft(self) -> Self:
         draft = super().draft()
@@ -60,11 +68,10 @@ class Covariance(Variances):
 
     def _add_within(self, data: Matrix, weights: Array | None, space: Workspace) -> Groups:
         if self.trial:
-            self._probes, self.trial = self.trial.probes(data), None
+            self._shortcut, self.trial = self.trial.shortcut(data, weights, space), None
         self._symmetric = False
-        probes = self._probes[0] if self._probes else None
         ops, shift = ops_for(data, space), self.moments.shift
-        return ops.add_scatter(self.scatter, data, weights, shift, probes, space)
+        return ops.add_scatter(self.scatter, data, weights, shift, self._shortcut, space)
 
     def take_finite(self, data: Matrix, space: Workspace) -> int:
         # The first rows settle the shift and precision. Only the tiles find gaps at no cost.
@@ -73,8 +80,8 @@ class Covariance(Variances):
             return 0
         from ..kernels import tiled
 
-        probes, shift = self._probes[0] if self._probes else None, self.moments.shift
-        groups = tiled.add_scatter(self.scatter, data, None, shift, probes, space, until_gap=True)
+        shortcut, shift = self._shortcut, self.moments.shift
+        groups = tiled.add_scatter(self.scatter, data, None, shift, shortcut, space, until_gap=True)
         if not len(groups.weights):
             return 0
         self._symmetric = False
@@ -90,32 +97,39 @@ class Covariance(Variances):
         rows, self._pending = np.concatenate(self._pending), []
         with quiet():
             dense.add_gram(self.scatter, rows)
-            if self._probes:
-                self._probes[0].probed[:] += (self._probes[0].vectors @ rows.T) @ rows
+            if isinstance(self._shortcut, Probes):
+                self._shortcut.probed[:] += (self._shortcut.vectors @ rows.T) @ rows
         self._symmetric = False
 
     def finish(self, space: Workspace) -> None:
         if self._pending:
             self._add_pending()
+        if isinstance(self._shortcut, Rounding) and self._shortcut.record.any():
+            self.rounding = RoundingAudit(*self._shortcut.record).merged(self.rounding)
         if not self._symmetric:
             dense.mirror(self.scatter)
-            self.squares, self._symmetric = np.diag(self.scatter).copy(), True
-        if self._probes:
-            (vectors, probed), scale = self._probes
+            surplus = self.rounding.surplus if self.rounding else 0
+            self.squares, self._symmetric = np.diag(self.scatter) - surplus, True
+        if isinstance(self._shortcut, Probes):
+            vectors, probed, scale = self._shortcut
             with quiet():
                 self.audit = Audit(vectors @ self.scatter - probed, scale).merged(self.audit)
-        self._probes = self.trial = None
+        self._shortcut = self.trial = None
         self._spare = unset()
 
     def _add_summary(self, other: Self) -> None:
         with quiet():
             self.scatter += other.scatter
             self.audit = other.audit.merged(self.audit) if other.audit else self.audit
+            self.rounding = (
+                other.rounding.merged(self.rounding) if other.rounding else self.rounding
+            )
 
     def scale_weights(self, factor: float) -> None:
         super().scale_weights(factor)
         self.scatter *= factor
         self.audit = replace(self.audit, error=self.audit.error * factor) if self.audit else None
+        self.rounding = self.rounding.times(factor) if self.rounding else None
 
 
 @dataclass(eq=False)

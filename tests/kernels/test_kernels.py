@@ -42,7 +42,7 @@ forms = st.sampled_from(["rows", "columns", "sparse", "very sparse"])
 
 
 @given(shapes, forms, st.booleans(), st.integers(1, 3))
-def test_scatter(both_tiles, shape, form, weighted, threads):
+def test_scatter(shape, form, weighted, threads):
     data, weights, shift, expected = problem(shape, form, weighted)
     out = np.zeros_like(expected)
     space = Workspace(threads, compiled=True)
@@ -53,10 +53,10 @@ def test_scatter(both_tiles, shape, form, weighted, threads):
 
 
 @given(shapes, st.booleans(), st.integers(1, 3))
-def test_float32_scatter_and_its_probes(both_tiles, shape, weighted, threads):
+def test_float32_scatter_and_its_probes(shape, weighted, threads):
     data, weights, shift, expected = problem(shape, "rows", weighted)
     vectors = np.random.default_rng(0).standard_normal((dense.PROBES, shape[1]))
-    out, probes = np.zeros_like(expected), dense.Probes(vectors, np.zeros_like(vectors))
+    out, probes = np.zeros_like(expected), dense.Probes(vectors, np.zeros_like(vectors), 1)
     groups = tiled.add_scatter(out, data, weights, shift, probes, Workspace(threads))
     between = groups.means - np.average(groups.means, 0, groups.weights)
     within = expected - (between.T * groups.weights) @ between
@@ -64,7 +64,45 @@ def test_float32_scatter_and_its_probes(both_tiles, shape, weighted, threads):
     np.testing.assert_allclose(probes.probed, vectors @ within, atol=1e-9)
 
 
-def test_columns_keep_their_own_precision_beside_far_larger_ones(both_tiles):
+def rounding(limits, seed=0):
+    return dense.Rounding(limits, np.random.default_rng(seed), np.zeros((3, len(limits))))
+
+
+@given(shapes, st.booleans(), st.integers(1, 3))
+def test_integer_scatter_and_its_record(shape, weighted, threads):
+    data, weights, shift, expected = problem(shape, "rows", weighted)
+    out, shortcut = np.zeros_like(expected), rounding(np.ones(shape[1]))
+    groups = tiled.add_scatter(out, data, weights, shift, shortcut, Workspace(threads))
+    between = groups.means - np.average(groups.means, 0, groups.weights)
+    within = expected - (between.T * groups.weights) @ between
+    largest, total, surplus = shortcut.record
+    deviation = np.sqrt(np.outer(largest, np.diag(within)))
+    assert (np.triu(np.abs(out - within)) <= 3 * (deviation + deviation.T) + 1e-12).all()
+    np.testing.assert_allclose(np.diag(out) - surplus, np.diag(within), atol=1e-10)
+    assert (largest > 0).all() == (shape[0] > 1) and (total <= 1.001 * shape[0] * largest).all()
+
+
+@pytest.mark.parametrize("kind", ["all at the extremes", "one spike"])
+def test_no_integer_of_a_scatter_overflows(kind):
+    column = np.arange(256) % 2 if kind == "all at the extremes" else np.arange(256) == 77
+    data = np.outer(column, np.arange(-20.0, 20))
+    out = np.zeros((40, 40))
+    tiled.add_scatter(out, data, None, data[0], rounding(np.ones(40)), Workspace())
+    np.testing.assert_allclose(np.triu(out), np.triu(255 * np.cov(data.T)), rtol=3e-4)
+
+
+def test_a_slab_beyond_the_limits_is_scattered_in_float64_and_one_with_a_gap_is_left():
+    data = np.random.default_rng(0).standard_normal((768, 40))
+    data[:256] *= 1000
+    data[600, 7] = np.nan
+    out, shortcut = np.zeros((40, 40)), rounding(np.full(40, 0.01))
+    groups = tiled.add_scatter(out, data, None, data[300], shortcut, Workspace(), until_gap=True)
+    assert groups.weights.tolist() == [256, 256] and shortcut.record[0].max() < 1e-6
+    expected = 255 * (np.cov(data[:256].T) + np.cov(data[256:512].T))
+    np.testing.assert_allclose(np.triu(out), np.triu(expected), rtol=0, atol=0.03)
+
+
+def test_columns_keep_their_own_precision_beside_far_larger_ones():
     data, _, _, expected = problem((250, 70), "rows", False)
     units = 2.0 ** np.random.default_rng(0).integers(-200, 200, 70)
     data, out = data * units, np.zeros_like(expected)
@@ -78,7 +116,7 @@ def test_columns_keep_their_own_precision_beside_far_larger_ones(both_tiles):
 @pytest.mark.skipif(vector_bytes() != 64, reason="the tests above already run without AVX-512")
 def test_the_dense_kernels_compiled_for_avx2():
     settings = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
-    chosen = "not paired and (scatter or product or precision)"
+    chosen = "scatter or product or precision"
     command = [
         sys.executable,
         "-m",
@@ -125,7 +163,7 @@ def test_product(shape, form, weighted, threads, count, dtype):
 def test_leading_eigenpairs(values):
     vectors = np.linalg.qr(np.random.default_rng(0).standard_normal((700, 700)))[0]
     matrix = (vectors * values) @ vectors.T
-    found, rows = (part[:50] for part in leading_eigenpairs(matrix.copy(), 50))
+    found, rows = (part[:50] for part in leading_eigenpairs(matrix.copy(), 50)[:2])
     np.testing.assert_allclose(found, values[:50], atol=1e-12)
     np.testing.assert_allclose(rows @ matrix, found[:, None] * rows, atol=1e-8)
 

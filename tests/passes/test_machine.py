@@ -6,7 +6,7 @@ import pytest
 from storage_checks import sample
 
 import streampca
-from streampca.kernels import compiling
+from streampca.kernels.compiled import compiling
 from streampca.passes import machine
 
 VERSION_2 = {

@@ -9,9 +9,9 @@ from reference import assert_accurate, planted, scaled, variances
 import streampca
 from streampca.kernels import workspace
 from streampca.passes import budgets
-from streampca.summaries import audit
+from streampca.summaries import trial
 
-pytestmark = pytest.mark.usefixtures("both_routes", "both_tiles")
+pytestmark = pytest.mark.usefixtures("both_routes")
 
 
 def graded(rows, width, smallest):
@@ -85,7 +85,7 @@ def test_data_that_defeats_float32(kind, k, scale):
 @pytest.mark.parametrize("tiles", [True, False], ids=["own kernel where there is one", "BLAS"])
 @pytest.mark.parametrize("kind", ["collinear", "late outlier", "uneven scales"])
 def test_the_audit_alone_catches_float32(kind, tiles, as_large_job, monkeypatch):
-    monkeypatch.setattr(audit, "SLAB_ERROR", 0)  # so that float32 is always tried
+    monkeypatch.setattr(trial, "SLAB_ERROR", 0)  # so that float32 is always tried
     if not tiles:
         monkeypatch.setattr(workspace, "vector_bytes", int)
     data = awkward(kind)

@@ -15,7 +15,7 @@ from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic, models, overload, register_model
 
-from .processor import vector_bytes
+from ..processor import has_vnni, vector_bytes
 
 VECTOR_BYTES = vector_bytes() or 16
 DOUBLES = VECTOR_BYTES // 8
@@ -28,6 +28,7 @@ class Vector(types.Type):
 
 _VECTOR = Vector("vector")
 _LANE = ir.IntType(32)
+_HALVES = ir.VectorType(ir.IntType(16), VECTOR_BYTES // 2)
 
 
 @register_model(Vector)
@@ -65,11 +66,21 @@ def emit_splat(builder: IRBuilder, value: Value, lanes: int) -> Value:
 
 
 def emit_multiply_add(builder: IRBuilder, left: Value, right: Value, running: Value) -> Value:
-    return _call(builder, f"llvm.fmuladd.{_suffix(left.type)}", left.type, left, right, running)
+    """running + left × right. A lane of integers holds two of 16 bits, and adds both products."""
+    kind = left.type
+    if kind.element != _LANE:
+        return _call(builder, f"llvm.fmuladd.{_suffix(kind)}", kind, left, right, running)
+    if has_vnni():
+        name = f"llvm.x86.avx512.vpdpwssd.{8 * VECTOR_BYTES}"
+        return _call(builder, name, kind, running, left, right)
+    name = "llvm.x86.avx512.pmaddw.d.512" if VECTOR_BYTES == 64 else "llvm.x86.avx2.pmadd.wd"
+    halves = (builder.bitcast(each, _HALVES) for each in (left, right))
+    return builder.add(running, _call(builder, name, kind, *halves))
 
 
 def emit_widen(builder: IRBuilder, vector: Value) -> Value:
-    return builder.fpext(vector, ir.VectorType(ir.DoubleType(), vector.type.count))
+    widen = builder.sitofp if vector.type.element == _LANE else builder.fpext
+    return widen(vector, ir.VectorType(ir.DoubleType(), vector.type.count))
 
 
 class Memory:
@@ -146,6 +157,22 @@ def load_first(builder: IRBuilder, array: Memory, at: Value, count: Value) -> Va
 def store(builder: IRBuilder, array: Memory, at: Value, vector: Value) -> None:
     """Round a vector into an array of floats."""
     array.store(at, builder.fptrunc(vector, ir.VectorType(array.element, DOUBLES)))
+
+
+@emitted(types.void, AS_GIVEN, intp, _VECTOR, _VECTOR)
+def store_pairs(builder: IRBuilder, array: Memory, at: Value, low: Value, high: Value) -> None:
+    """Round two vectors to 16-bit integers, into the halves of an array's 32-bit words."""
+    # Beside this number, the last bits of a float are the nearest integer's.
+    offset = ir.Constant(low.type, [1.5 * 2**52] * DOUBLES)
+    low, high = (builder.bitcast(builder.fadd(each, offset), _HALVES) for each in (low, high))
+    last_bits = _lanes(4 * (lane + side * DOUBLES) for lane in range(DOUBLES) for side in (0, 1))
+    words = ir.VectorType(_LANE, DOUBLES)
+    array.store(at, builder.bitcast(builder.shuffle_vector(low, high, last_bits), words))
+
+
+@emitted(_VECTOR, _VECTOR, _VECTOR)
+def larger(builder: IRBuilder, left: Value, right: Value) -> Value:
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
 
 
 @emitted(_VECTOR, types.float64)

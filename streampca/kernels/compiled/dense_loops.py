@@ -7,10 +7,10 @@ written are padded to whole vectors.
 
 import numpy as np
 
+from ..workspace import CACHE_LINE, Array
 from . import tiles, vectors
 from .compiling import inlined, inner, kernel
 from .vectors import DOUBLES, VECTOR_BYTES, Vector, load, load_first, multiply_add, splat, store
-from .workspace import CACHE_LINE, Array
 
 Four = tuple[Vector, Vector, Vector, Vector]
 
@@ -42,7 +42,7 @@ def _totals(sums: Four) -> Four:
 
 
 @inlined
-def _four_rows(
+def four_rows(
     block: Array, factors: Array, first: int, stop: int
 ) -> tuple[tuple[int, int, int, int], Four]:
     """Where four rows begin, and their factors. Past `stop`, the last repeats, times 0."""
@@ -64,7 +64,7 @@ def weighted_mean(
     width = block.shape[1]
     mean.fill(0.0)
     for first in range(start, stop, 4):
-        starts, factors = _four_rows(block, weights, first, stop)
+        starts, factors = four_rows(block, weights, first, stop)
         for j in range(0, width, DOUBLES):
             origin, sums = load_first(shift, j, width - j), splat(0.0)
             for i in range(4):
@@ -124,8 +124,8 @@ def _pack_slab(
     """Z = roots * (block - shift - mean) for rows start:stop, into the panels of `packed`."""
     width, capacity, lanes = block.shape[1], packed.shape[1], VECTOR_BYTES // packed.itemsize
     for first in range(start, stop, 4):
-        starts, factors = _four_rows(block, roots, first, stop)
-        for j in range(0, rows.shape[1], DOUBLES):
+        starts, factors = four_rows(block, roots, first, stop)
+        for j in range(0, len(mean), DOUBLES):
             origin, centre = load_first(shift, j, width - j), load(mean, j)
             to = (j // lanes * capacity + first - start) * lanes + j % lanes
             for i in range(4):
@@ -150,7 +150,6 @@ def add_scatter(
     probed: Array,
     rows: Array,
     packed: Array,
-    balance: Array | None,
     until_gap: bool,
     member: int,
     members: int,
@@ -169,9 +168,7 @@ def add_scatter(
         if until_gap and not _all_finite(mean):
             return slab
         _pack_slab(block, roots, shift, mean, start, stop, packed, rows, probes, probed, probing)
-        depth = -(-(stop - start) // 3) * 3
-        packed[:, stop - start : depth] = 0
-        tiles.add_triangle(out, packed, depth, balance, member, members)
+        tiles.add_triangle(out, packed, stop - start, None, member, members)
     return slabs
 
 

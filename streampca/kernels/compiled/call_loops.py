@@ -8,10 +8,10 @@ from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 from numba import intp, types
 
+from ..workspace import Array
 from . import tiles
 from .compiling import inner, kernel
 from .vectors import AS_GIVEN, Memory, emit_splat, emitted
-from .workspace import Array
 
 CALLS = 16  # in a word of 32 bits
 

@@ -1,7 +1,7 @@
 """The compiled form of `effects.subtract_fit`, which spares BLAS its very thin products."""
 
+from ..workspace import Array
 from .compiling import inlined, kernel
-from .workspace import Array
 
 
 @inlined

@@ -128,7 +128,7 @@ class Eigenpairs(NamedTuple):
 def _iterate(matrix: Array, count: int) -> Eigenpairs | None:
     """Block Krylov on a matrix, or None once it is clear that LAPACK would be faster."""
     size, rng = len(matrix), np.random.default_rng(0)
-    width = min(max(count // 2 + 8, 16), 64)
+    width = min(max(count // 4, 16), 64)
     subspace = Subspace.empty(size // 3, size)
     block = orthonormal(rng.standard_normal((width, size)), subspace.basis[:0], rng)
     check_at, previous = max(count, width) + 3 * width, None
@@ -148,7 +148,9 @@ def _iterate(matrix: Array, count: int) -> Eigenpairs | None:
             if previous is not None:
                 rate = np.log(previous[1] / max(excess, 1)) / (subspace.size - previous[0])
                 ahead = np.log(max(excess, 1)) / max(rate, 1e-9)
-            if excess <= 1 or subspace.size + ahead / 2 > len(subspace.basis):
+            # Convergence speeds up as it goes, so the first steps say little.
+            hopeless = subspace.size + ahead / 2 > len(subspace.basis)
+            if excess <= 1 or (hopeless and subspace.size > 0.45 * len(subspace.basis)):
                 return None
             previous = subspace.size, excess
             check_at = subspace.size + int(min(ahead, subspace.size / 2))

@@ -1,8 +1,7 @@
 """Products of CSR blocks, centred without being filled in.
 
-Centring after a product cancels where a mean is large beside its spread. That takes a feature
-that is stored in over half of the rows, since in the others mean² ≤ variance. So those few are
-filled in and centred explicitly, and the rest implicitly.
+Centring after a product cancels where a mean is large beside its spread, which takes a feature
+that is stored in most rows. Those few are filled in and centred first, and the rest implicitly.
 """
 
 from functools import partial
@@ -18,7 +17,11 @@ Csr: TypeAlias = Any  # scipy.sparse.csr_array, which costs 0.1 s to import
 
 SLAB_ENTRIES = 360_000
 CACHED_BYTES = 700_000
+STRIP_BYTES = 400_000
 PAIR_COST = 65  # of one scattered multiply-add
+STRIP_COST = 7  # of one that is made against a filled-in column
+STRIP_ENTRY_COST = 600  # of adding each of a strip's sums to the scatter
+IMPLICIT_MEAN = 2  # standard deviations, up to which a mean is subtracted after the product
 
 
 def csr(data: Array, indices: Array, indptr: Array, width: int) -> Csr:
@@ -82,13 +85,18 @@ def row_sums(block: Csr, values: Array, space: Workspace | None = None) -> Array
 def take_columns(block: Csr, columns: Array, space: Workspace | None) -> Csr:
     if not (space and space.compiled) or (columns[1:] <= columns[:-1]).any():
         return canonical(block[:, columns])
+    return _renumbered(block, columns, np.arange(len(columns)), len(columns), space)
+
+
+def _renumbered(block: Csr, columns: Array, numbers: Array, width: int, space: Workspace) -> Csr:
+    """Only the entries of `columns`, under new `numbers` that keep their order."""
     from .compiled import sparse_loops
 
     places = np.full(block.shape[1], -1, block.indices.dtype)
-    places[columns] = np.arange(len(columns))
+    places[columns] = numbers
     kept = space.buffer("kept entries", (block.nnz,), f"u{block.indptr.itemsize}")
     data, indices, indptr = sparse_loops.take_columns(*_entries(block), places, kept)
-    return csr(data, indices, indptr, len(columns))
+    return csr(data, indices, indptr, width)
 
 
 def replace_columns(block: Csr, columns: Array, values: Array) -> Csr:
@@ -145,6 +153,7 @@ class Centred(NamedTuple):
     roots: Array
     residual: Array
     squares: Array
+    density: Array
     groups: Groups
 
 
@@ -155,7 +164,7 @@ def centre(block: Csr, weights: Array | None, shift: Array, space: Workspace) ->
     residual = sums / total
     squares = squares - sums * residual
     mean = residual - shift
-    full = np.flatnonzero(stored > total / 2)
+    full = np.flatnonzero(~(sums * residual <= IMPLICIT_MEAN**2 * squares))
     if len(full):
         values = block[:, full].toarray() - shift[full]
         mean[full] = row_weights @ values / total
@@ -165,27 +174,49 @@ def centre(block: Csr, weights: Array | None, shift: Array, space: Workspace) ->
     roots = np.sqrt(row_weights)
     if weights is not None:
         block = scale_rows(block, roots)
-    return Centred(block, roots, residual, squares, Groups(np.array([total]), mean[None]))
+    groups = Groups(np.array([total]), mean[None])
+    return Centred(block, roots, residual, squares, stored / total, groups)
+
+
+def pair_cost(density: float) -> float:
+    """Of a pair of entries, in the units in which a dense X.T @ X costs n·d²."""
+    return min(PAIR_COST, STRIP_COST / max(density, 1e-9))
 
 
 def scatter_cost(block: Csr) -> float:
-    """The cost of X.T @ X, in the units in which a dense one costs n·d²."""
-    return PAIR_COST * float(np.square(np.diff(block.indptr), dtype=np.float64).sum() / 2)
+    pairs = float(np.square(np.diff(block.indptr), dtype=np.float64).sum() / 2)
+    return pair_cost(block.nnz / max(1, block.shape[0] * block.shape[1])) * pairs
 
 
 def add_scatter(out: Array, centred: Centred, space: Workspace) -> None:
-    """Add Z.T @ Z to the upper triangle of `out`."""
-    from .compiled import sparse_loops
+    """Add Z.T @ Z to the upper triangle of `out`: by strips of its densest columns, and among the
+    others pair by pair."""
+    from .compiled import sparse_loops, strip_loops
 
-    block = centred.values
+    block, width, columns = centred.values, len(out), strip_loops.STRIP_COLUMNS
     excess = centred.residual * np.sqrt(centred.groups.weights[0])
-    entries, slab = _entries(block), max(1, SLAB_ENTRIES * block.shape[0] // max(1, block.nnz))
+    order = np.argsort(-centred.density, kind="stable")
+    worthwhile = centred.density * PAIR_COST > STRIP_COST + STRIP_ENTRY_COST * width / (
+        block.nnz + 1
+    )
+    count = min(width, columns * round(worthwhile.sum() / columns))
+    most = int(scatter_cost(block) / THREAD_WORK)
 
-    def work(_: Workspace, member: int, members: int) -> None:
-        sparse_loops.add_pairs(out, *entries, slab, member, members)
+    def add_strips(own: Workspace, member: int, members: int) -> None:
+        shape = STRIP_BYTES // (columns * block.dtype.itemsize), columns
+        room = own.buffer("strip", shape, block.dtype), own.buffer("sums", (width, columns))
+        strip_loops.add_strips(out, *_entries(block), order, count, *room, member, members)
+
+    def add_pairs(_: Workspace, member: int, members: int) -> None:
+        slab = max(1, SLAB_ENTRIES * rest.shape[0] // max(1, rest.nnz))
+        sparse_loops.add_pairs(out, *_entries(rest), slab, member, members)
         sparse_loops.subtract_outer(out, excess, member, members)
 
-    space.share(work, int(scatter_cost(block) / THREAD_WORK))
+    rest = block
+    if count:
+        space.share(add_strips, min(most, count // columns))
+        rest = _renumbered(block, order[count:], order[count:], width, space)
+    space.share(add_pairs, most)
 
 
 def _cached_rows(matrix: Array, block: Csr) -> int:

@@ -46,7 +46,8 @@ def solve_bytes(width: int, count: int, model_bytes: int) -> int:
 
 def estimate(problem: Problem) -> Estimate:
     rows, width, count, source = problem.rows, problem.width, problem.count, problem.source
-    work = min(rows * width**2, sparse.PAIR_COST * problem.values**2 / rows / 2)
+    pair = sparse.pair_cost(problem.values / (rows * width))
+    work = min(rows * width**2, pair * problem.values**2 / rows / 2)
     planned = width if problem.options.share and width <= REFINED_WIDTH else count
     stream_bytes = 2 * 8 * width**2 * problem.streamed  # the state, and its draft
     demand = Demand(

@@ -52,6 +52,19 @@ def test_scatter(shape, form, weighted, threads):
     np.testing.assert_allclose(np.triu(out), np.triu(expected), atol=1e-9)
 
 
+@given(st.integers(1, 4000), st.integers(1, 300), st.booleans(), st.integers(1, 3))
+def test_sparse_scatter_with_columns_of_every_density(rows, width, weighted, threads):
+    rng = np.random.default_rng([rows, width])
+    values = rng.standard_normal((rows, width), np.float32)
+    values *= rng.random(values.shape) < rng.lognormal(-2, 1.5, width)
+    weights = rng.random(rows) + 0.1 if weighted else None
+    out, space = np.zeros((width, width)), Workspace(threads, compiled=True)
+    centred = sparse.centre(scipy.sparse.csr_array(values), weights, np.zeros(width), space)
+    sparse.add_scatter(out, centred, space)
+    expected = np.cov(values.T.astype(float), aweights=weights, ddof=0) * centred.groups.weights
+    np.testing.assert_allclose(np.triu(out), np.triu(np.atleast_2d(expected)), atol=1e-9)
+
+
 @given(shapes, st.booleans(), st.integers(1, 3))
 def test_float32_scatter_and_its_probes(shape, weighted, threads):
     data, weights, shift, expected = problem(shape, "rows", weighted)

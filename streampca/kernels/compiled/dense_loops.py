@@ -26,7 +26,7 @@ def _four(array: Array, j: int) -> Four:
 
 
 @inlined
-def _add_times(sums: Four, factor: Vector, terms: Four) -> Four:
+def add_times(sums: Four, factor: Vector, terms: Four) -> Four:
     return (
         multiply_add(factor, terms[0], sums[0]),
         multiply_add(factor, terms[1], sums[1]),
@@ -96,13 +96,13 @@ def _add_probed(rows: Array, probes: Array, probed: Array) -> None:
     a = b = c = e = (zero, zero, zero, zero)
     for j in range(0, width, DOUBLES):
         values, terms = _four(rows, j), _four(probes, j)
-        a, b = _add_times(a, values[0], terms), _add_times(b, values[1], terms)
-        c, e = _add_times(c, values[2], terms), _add_times(e, values[3], terms)
+        a, b = add_times(a, values[0], terms), add_times(b, values[1], terms)
+        c, e = add_times(c, values[2], terms), add_times(e, values[3], terms)
     a, b, c, e = _totals(a), _totals(b), _totals(c), _totals(e)
     for j in range(0, width, DOUBLES):
         values, sums = _four(rows, j), _four(probed, j)
-        sums = _add_times(_add_times(sums, values[0], a), values[1], b)
-        sums = _add_times(_add_times(sums, values[2], c), values[3], e)
+        sums = add_times(add_times(sums, values[0], a), values[1], b)
+        sums = add_times(add_times(sums, values[2], c), values[3], e)
         for p in range(4):
             store(probed, p * width + j, sums[p])
 

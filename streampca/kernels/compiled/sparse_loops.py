@@ -18,7 +18,7 @@ kernel = partial(compiling.kernel, fastmath={"contract"})
 
 
 @njit(nogil=True)
-def _by_column(indptr: Array, indices: Array, width: int) -> tuple[Array, Array, Array]:
+def by_column(indptr: Array, indices: Array, width: int) -> tuple[Array, Array, Array]:
     """For some rows' entries in column order: where each column begins, their rows and places."""
     starts = np.zeros(width + 2, np.uint32)
     for at in range(indptr[0], indptr[-1]):
@@ -45,7 +45,7 @@ def add_pairs(
     """
     for top in range(0, len(indptr) - 1, slab):
         bounds = indptr[top : top + slab + 1]
-        starts, rows, places = _by_column(bounds, indices, len(out))
+        starts, rows, places = by_column(bounds, indices, len(out))
         for column in range(member, len(out), members):
             target = out[column]
             coming, end = (column + members) * (len(out) + 1), (column + members + 1) * len(out)
@@ -109,7 +109,7 @@ def add_loadings(
 ) -> None:
     """out += X.T @ scores, by slabs of rows whose scores stay in cache."""
     for top in range(0, len(scores), slab):
-        starts, rows, places = _by_column(indptr[top : top + slab + 1], indices, len(out))
+        starts, rows, places = by_column(indptr[top : top + slab + 1], indices, len(out))
         values, part = data[places], scores[top : top + slab]
         for column in range(len(out)):
             start, stop = np.intp(starts[column]), np.intp(starts[column + 1])

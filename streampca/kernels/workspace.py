@@ -2,10 +2,11 @@
 
 import math
 import mmap
+import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import cached_property
+from functools import cache
 from typing import TypeVar
 
 import numpy as np
@@ -43,6 +44,12 @@ def _returnable(size: int) -> Array:
     return np.frombuffer(pages, np.uint8)
 
 
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Threads are started as they are needed, and kept. A forked process has none of them."""
+    return ThreadPoolExecutor(2**16, "streampca-helper")
+
+
 class Workspace:
     """Buffers that outlive a block, so that a pass touches no fresh pages, and `threads` helpers.
 
@@ -56,6 +63,7 @@ class Workspace:
         self.compiled = compiled
         self._buffers: dict[str, Array] = {}
         self._helpers: list[Workspace] = []
+        self._inner: Workspace | None = None
 
     def __reduce__(self) -> tuple[type, tuple[int, bool]]:
         return Workspace, (self.threads, self.compiled)
@@ -65,10 +73,12 @@ class Workspace:
         """Whether dense products use our own tiles instead of BLAS."""
         return self.compiled and bool(vector_bytes())
 
-    @cached_property
+    @property
     def inner(self) -> "Workspace":
         """Separate buffers, for work on values that lie in these."""
-        return Workspace(self.threads, self.compiled, self.seed)
+        inner = self._inner = self._inner or Workspace()
+        inner.threads, inner.compiled, inner.seed = self.threads, self.compiled, self.seed
+        return inner
 
     def buffer(self, name: str, shape: Sequence[int], dtype: DTypeLike = np.float64) -> Array:
         """An array with arbitrary contents, valid until `name` is asked for again."""
@@ -84,16 +94,17 @@ class Workspace:
         members = max(1, min(self.threads, most))
         if members == 1:
             return [work(self, 0, 1)]
-        while len(self._helpers) < members - 1:
+        while len(self._helpers) < members:
             self._helpers.append(Workspace())
         for helper in self._helpers:
             helper.compiled = self.compiled
-        with ThreadPoolExecutor(members - 1) as pool:
-            others = [
-                pool.submit(work, helper, member, members)
-                for member, helper in enumerate(self._helpers[: members - 1], 1)
-            ]
-            return [work(self, 0, members), *(other.result() for other in others)]
+        submit, others = _pool(os.getpid()).submit, []
+        try:
+            for member in range(1, members):
+                others.append(submit(work, self._helpers[member], member, members))
+            return [work(self._helpers[0], 0, members), *(other.result() for other in others)]
+        finally:
+            wait(others)
 
 
 def quiet() -> np.errstate:

@@ -15,6 +15,7 @@ from ..options import ModelOptions, ReadOptions, RunOptions
 from ..passes.budgets import COMPILED_WORK
 from ..passes.machine import Machine, blas_threads
 from ..passes.progress import Progress
+from ..solvers.covariance import SINGLE_THREAD_WIDTH
 from ..solvers.job import BLAS_PRODUCT, Problem, StreamSolver, new_accumulator
 from ..solvers.planning import SOLVERS, choose
 from ..solvers.running import define_problem, run_job
@@ -103,8 +104,9 @@ def _add_block(state: Accumulator, block: Block, run: RunOptions, space: Workspa
     seconds_a_row = width * min(width, 1024) * BLAS_PRODUCT
     large = rows * seconds_a_row > COMPILED_WORK / 200
     space.compiled = large and (state.rows + rows) * seconds_a_row > COMPILED_WORK / 8
-    single = isinstance(state.summary, Covariance) and (space.tiled or width <= 256)
-    with blas_threads(1 if single else space.threads):
+    # BLAS threads go on spinning after a product, on the cores that ours need next.
+    narrow = isinstance(state.summary, Covariance) and width <= SINGLE_THREAD_WIDTH
+    with blas_threads(1 if narrow or space.tiled else space.threads):
         state.update(block, space)
 
 

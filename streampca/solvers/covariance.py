@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import MemoryLimitError, PrecisionError
 from ..kernels import dense, sparse
 from ..kernels.blocks import DENSE_PIECE
-from ..kernels.eigen import leading_eigenpairs, singular_rows
+from ..kernels.eigen import SMALL_MATRIX, leading_eigenpairs, singular_rows
 from ..options import ModelOptions
 from ..passes.budgets import Demand, decodings
 from ..passes.machine import blas_threads
@@ -97,7 +97,9 @@ def spectrum(summary: Covariance, scaling: Scaling, options: ModelOptions) -> Sp
     size = int(np.count_nonzero(active))
     count = min(size, GUESSED_COMPONENTS if options.share else options.count(scaling.available))
     while True:
-        found = leading_eigenpairs(scaled_scatter(summary, scaling, active), count)
+        # NumPy and SciPy each have BLAS threads, which would spin against each other.
+        with blas_threads(1) if SMALL_MATRIX < size <= SINGLE_THREAD_WIDTH else nullcontext():
+            found = leading_eigenpairs(scaled_scatter(summary, scaling, active), count)
         needed = min(size, wanted(found.values, options, scaling))
         if needed <= len(found.values):
             break

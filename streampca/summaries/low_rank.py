@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from ..kernels import blocks, dense
+from ..kernels import blocks, dense, wide
 from ..kernels.blocks import Matrix
 from ..kernels.dense import Groups
 from ..kernels.workspace import Array, Workspace, aligned, quiet
@@ -37,6 +37,7 @@ class LowRank(Variances):
         self._stack = unset()  # `factor` is its leading rows, once there have been updates
         self._spare = unset()  # the stack before the last draft's, which the next one reuses
         self._borrowed = False  # whether the factor's rows are another summary's too
+        self._space = Workspace()  # of the last update, for the truncations that it causes
         self.concealed = False  # whether the factor is known to be ΣVᵀ
 
     def batch_rows(self, width: int) -> int:
@@ -66,16 +67,19 @@ class LowRank(Variances):
         super()._allocate(width)
         self.factor = np.zeros((0, width))
 
-    def _room(self, rows: int) -> Array:
-        """Space for up to `rows` more rows, which count as part of the factor from now on."""
+    def _free(self, rows: int) -> int:
+        """How many of so many further rows there is room for, once room has been made."""
         held = len(self.factor)
         if not len(self._stack) or (not self.size and held + rows > len(self._stack)):
             self._put(self.factor, rows + held + 8)
         free = len(self._stack) - held
         if self.size and free < rows and (free < 64 or held > self.size + 128):
             self._truncate()
-            held = len(self.factor)
-        self.concealed = False
+        return min(rows, len(self._stack) - len(self.factor))
+
+    def _room(self, rows: int) -> Array:
+        """Space for up to `rows` more rows, which count as part of the factor from now on."""
+        rows, held, self.concealed = self._free(rows), len(self.factor), False
         self.factor = self._stack[: held + rows]
         return self.factor[held:]
 
@@ -87,12 +91,13 @@ class LowRank(Variances):
         if self.size >= width:
             kept = np.asarray(np.linalg.qr(self.factor, "r"))
         else:
-            short = self.factor if rows <= width else self.factor.T
-            values, vectors = np.linalg.eigh(short @ short.T)
+            factor, space = self.factor, self._space
+            gram = wide.gram(factor, space) if rows <= width else factor.T @ factor
+            values, vectors = np.linalg.eigh(gram)
             self.dropped += max(0.0, float(values[-self.size - 1]))
             leading = np.ascontiguousarray(vectors[:, -self.size :].T)
             lengths = np.sqrt(np.maximum(values[-self.size :, None], 0))
-            kept = leading @ self.factor if rows <= width else lengths * leading
+            kept = wide.combine(leading, factor, space) if rows <= width else lengths * leading
             self.concealed = True
         self._put(kept)
 
@@ -103,17 +108,19 @@ class LowRank(Variances):
             rows = rows[len(room) :]
 
     def update(self, data: Matrix, weights: Array | None, space: Workspace) -> None:
-        count, width = data.shape
-        most = stack_rows(self.size, width) - min(self.size, width) - 8 if self.size else count
-        for rows in dense.row_slices(count, most):
-            own = None if weights is None else weights[rows]
-            super().update(blocks.to_dense(data[rows]), own, space)
+        if not len(self.squares):
+            self._allocate(data.shape[1])
+        done, self._space = 0, space.inner
+        while done < data.shape[0]:
+            # Two more rows hold the scatter between these and the earlier ones.
+            rows = slice(done, done := done + self._free(data.shape[0] - done + 2) - 2)
+            super().update(
+                blocks.to_dense(data[rows]), None if weights is None else weights[rows], space
+            )
 
     def _add_within(self, data: Matrix, weights: Array | None, space: Workspace) -> Groups:
-        values, groups = dense.centre(data, weights, self.moments.shift, space)
-        self.squares += dense.squares(values)
-        self._append(values, self.multiplier)
-        return groups
+        room, shift = self._room(len(data)), self.moments.shift
+        return wide.centre(room, self.squares, data, weights, shift, self.multiplier, self._space)
 
     def _add_between(self, rows: Array) -> None:
         super()._add_between(rows)
@@ -124,7 +131,7 @@ class LowRank(Variances):
             self._truncate()
         if len(self._stack) and self.size:
             self.factor, self._stack, self._borrowed = self.factor.copy(), unset(), False
-        self._spare = unset()
+        self._spare, self._space = unset(), Workspace()
 
     def conceal(self) -> None:
         """Turn the rows into ΣVᵀ. A rotation from the left costs no feature its digits."""

@@ -15,6 +15,7 @@ from ..sizes import ceil_div, round_up
 from .workspace import CACHE_LINE, Array, Workspace, aligned, quiet
 
 SLAB_ROWS = 256  # terms summed in the products' precision before float64 takes over
+SHORT_SUM = 64  # the same for scores, whose error no audit sees
 BLAS_STRIP = 512
 LONG_ROW = 1024
 PROBES = 4  # the compiled loop is written for this many

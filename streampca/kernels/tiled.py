@@ -11,6 +11,7 @@ from .compiled import dense_loops, layout, rounding_loops
 from .compiled.vectors import DOUBLES, VECTOR_BYTES
 from .dense import (
     PROBES,
+    SHORT_SUM,
     SLAB_ROWS,
     THREAD_WORK,
     Groups,
@@ -135,14 +136,22 @@ def strip_buffer(space: Workspace, dtype: np.dtype) -> Array:
 
 
 def _scores(
-    block: Array, roots: Array, shift: Array, mean: Array, basis: Array, space: Workspace
+    block: Array,
+    roots: Array,
+    shift: Array,
+    mean: Array,
+    basis: Array,
+    space: Workspace,
+    squares: Array | None = None,
 ) -> Array:
     out = space.buffer("scores", (len(block), basis.shape[1]))
+    squares, depth = (np.zeros(0), SLAB_ROWS) if squares is None else (squares, SHORT_SUM)
 
     def work(own: Workspace, member: int, members: int) -> None:
         rows, strip = share_of(len(block), member, members), strip_buffer(own, basis.dtype)
         out[rows] = 0
-        dense_loops.add_scores(out[rows], block[rows], roots[rows], shift, mean, basis, strip)
+        data = block[rows], roots[rows], shift, mean
+        dense_loops.add_scores(out[rows], squares[rows], *data, basis, strip, depth)
 
     space.share(work, min(len(block) // 8, int(len(block) * basis.size / THREAD_WORK)))
     return out
@@ -152,6 +161,14 @@ def project(
     block: Array, shift: Array, mean: Array, basis: Array, far: Array, space: Workspace
 ) -> Array:
     return _scores(plain(block, space), np.ones(len(block)), shift, mean, basis, space)
+
+
+def project_in_float32(
+    block: Array, shift: Array, mean: Array, basis: Array, space: Workspace
+) -> tuple[Array, Array]:
+    """The scores from a float32 basis, and the centred rows' squares, which bound their error."""
+    ones, squares = np.ones(len(block)), np.zeros(len(block))
+    return _scores(plain(block, space), ones, shift, mean, basis, space, squares), squares
 
 
 def add_product(

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import GapError, OptionError
 from ..kernels import blocks, dense
-from ..kernels.blocks import Block
+from ..kernels.blocks import Block, Matrix
 from ..kernels.ops import ops_for
 from ..kernels.workspace import Workspace, quiet
 from ..options import ModelOptions
@@ -19,6 +19,8 @@ Array = np.ndarray
 T = TypeVar("T")
 
 FAR_CENTRE = 100  # standard deviations; a nearer centre may be subtracted after the product
+SCORE_ERROR = 1e-5  # of the first score's standard deviation
+SHORT_SUM_ERROR = 1e-6  # in float32, of the product of its two factors' lengths
 
 
 def _kept_with_model(make: Callable[..., T]) -> Callable[..., T]:
@@ -59,7 +61,7 @@ class _OnUsedFeatures:
 
 
 class Projection(_OnUsedFeatures):
-    """(x - shift - remainder) @ basis + level."""
+    """(x - shift - remainder) @ basis + level. Float32 products may leave up to `error` in it."""
 
     def __init__(
         self,
@@ -69,19 +71,44 @@ class Projection(_OnUsedFeatures):
         basis: Array,
         missing: str,
         level: Array | None = None,
+        error: float = 0.0,
     ) -> None:
         super().__init__(shift, remainder, missing, basis.shape[1])
-        self.basis, self.level = basis, level
+        self.basis, self.level, self.error, self.total_var = basis, level, error, var.sum()
         self.far = np.flatnonzero((shift + remainder) ** 2 > FAR_CENTRE**2 * var)
 
     @cached_property
     def _padded(self) -> Array:
         return dense.padded(self.basis, np.float64)
 
+    @cached_property
+    def _in_float32(self) -> tuple[Array, float] | None:
+        """The basis, and the squared length up to which a centred row's scores are good enough."""
+        pieces = np.arange(0, len(self.basis), dense.SHORT_SUM)
+        length = np.sqrt(np.add.reduceat(self.basis**2, pieces).max(initial=0))
+        if not (1e-12 < length < 1e12 and 1e-12 < self.error / length < 1e6):
+            return None
+        most = (self.error / length / SHORT_SUM_ERROR) ** 2
+        return (dense.padded(self.basis, np.float32), most) if self.total_var < 0.8 * most else None
+
+    def _exactly(self, data: Matrix, space: Workspace) -> Array:
+        basis, project = (
+            self._padded if space.compiled else self.basis,
+            ops_for(data, space).project,
+        )
+        return project(data, self.shift, self.remainder, basis, self.far, space)
+
     def _values(self, block: Block, space: Workspace) -> Array:
-        basis = self._padded if space.compiled else self.basis
-        project = ops_for(block.data, space).project
-        out = project(block.data, self.shift, self.remainder, basis, self.far, space)
+        data = block.data
+        if space.tiled and blocks.is_dense(data) and data.dtype.char in "ef" and self._in_float32:
+            from ..kernels.tiled import project_in_float32
+
+            basis, most = self._in_float32
+            out, squares = project_in_float32(data, self.shift, self.remainder, basis, space)
+            if len(long := np.flatnonzero(squares > most)):
+                out[long, : self.width] = self._exactly(data[long], space.inner)[:, : self.width]
+        else:
+            out = self._exactly(data, space)
         return out[:, : self.width] if self.level is None else out[:, : self.width] + self.level
 
 
@@ -159,7 +186,9 @@ class RoundTrip:
 def projection_of(model: Model, missing: str) -> Projection:
     used = model.used
     basis = model.components[:, used].T * model.multiplier[used, None] * model.whitening
-    return Projection(model.shift[used], model.remainder[used], model.var[used], basis, missing)
+    error = SCORE_ERROR * (np.sqrt(model.explained_variance) * model.whitening).max(initial=0)
+    moments = model.shift[used], model.remainder[used], model.var[used]
+    return Projection(*moments, basis, missing, error=error)
 
 
 reconstruction_of = _kept_with_model(Reconstruction)

@@ -5,6 +5,8 @@ tiles. The callers in `tiled.py` own every shape: nothing here checks a bound. B
 written are padded to whole vectors.
 """
 
+from functools import partial
+
 import numpy as np
 
 from ..workspace import CACHE_LINE, Array
@@ -194,19 +196,41 @@ def _pack_strip(
             store(strip, to + j, (values - load_first(mean, j, last - j)) * root)
 
 
+@partial(kernel, fastmath={"reassoc", "contract"})
+def _squared_length(row: Array) -> float:
+    total = row.dtype.type(0)
+    for j in range(len(row)):
+        total += row[j] * row[j]
+    return total
+
+
 @kernel
 def add_scores(
-    out: Array, block: Array, roots: Array, shift: Array, mean: Array, basis: Array, strip: Array
+    out: Array,
+    squares: Array,
+    block: Array,
+    roots: Array,
+    shift: Array,
+    mean: Array,
+    basis: Array,
+    strip: Array,
+    depth: int,
 ) -> None:
-    """out += Z @ basis, one cached square strip at a time."""
-    side = len(strip)
+    """out += Z @ basis, one cached square strip at a time, and `depth` terms in each tile.
+
+    Unless `squares` is empty, the rows' sums of Z² are added to it.
+    """
+    side, flat = len(strip), strip.reshape(-1)
     for top in range(0, len(block), side):
         bottom = min(top + side, len(block))
         for first in range(0, block.shape[1], side):
             last = min(first + side, block.shape[1])
             _pack_strip(block, roots, shift, mean, (top, bottom), (first, last), strip)
-            steps = strip.shape[1], 1
-            tiles.add_product(out[top:bottom], strip, steps, basis[first:last], last - first)
+            for row in range(top, min(bottom, len(squares))):
+                squares[row] += _squared_length(strip[row - top, : last - first])
+            for at in range(first, last, depth):
+                left, steps, terms = flat[at - first :], (strip.shape[1], 1), min(depth, last - at)
+                tiles.add_product(out[top:bottom], left, steps, basis[at:], terms)
 
 
 @kernel

@@ -23,6 +23,9 @@ T = TypeVar("T")
 Box = tuple[slice, ...]
 Fill = float | np.generic  # the value that an absent chunk reads as
 Boundaries = Sequence[int]  # the chunk boundaries along one axis, from 0 to the size or beyond
+# From a file and its size to a copy of an array that reads it, or None if it is no twin.
+TwinFinder = Callable[[Location, int], "StoredArray | None"]
+MOST_OTHER_BYTES = 2**16  # than the values, in a file whose twins are looked for
 
 
 @dataclass
@@ -101,6 +104,10 @@ class StoredArray(ABC):
     sequential = False  # whether a chunk's rows can be read in pieces, in order, at no extra cost
     seconds_per_byte = 2e-10  # a rough cost of reading and decoding, for the planner
     index_bytes = 0  # held in this description
+
+    def twin_finder(self, size: int) -> "TwinFinder | None":
+        """What recognises files that differ from this one, of `size` bytes, in the values alone."""
+        return None
 
     @cached_property
     def grid(self) -> tuple[Boundaries, ...]:

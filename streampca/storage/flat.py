@@ -1,5 +1,6 @@
 """Arrays that lie uncompressed in a file: .npy, contiguous HDF5, NetCDF-3 and memory maps."""
 
+import copy
 import io
 import math
 import os
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..errors import ReadError, UnsupportedDataError
-from .arrays import Box, Session, StoredArray, extent
+from .arrays import MOST_OTHER_BYTES, Box, Session, StoredArray, TwinFinder, extent
 from .locations import LocalLocation, Location
 
 SHORT_STRIDE = 256  # bytes; reading over gaps this small beats a request for each piece
@@ -45,6 +46,24 @@ class FlatArray(StoredArray):
                 f"{name} is truncated: shape {self.shape} takes {self.end:,} bytes, "
                 f"and the file has {length:,}"
             )
+
+    def twin_finder(self, size: int) -> TwinFinder | None:
+        if not 0 <= self.offset + size - self.end <= MOST_OTHER_BYTES:
+            return None
+        ranges = (0, self.offset), (self.end, size - self.end)
+
+        def around(location: Location) -> list[bytes]:
+            return [location.read(start, count).tobytes() for start, count in ranges if count]
+
+        def find(location: Location, other_size: int) -> StoredArray | None:
+            if other_size != size or around(location) != own:
+                return None
+            twin = copy.copy(self)
+            twin.location = location
+            return twin
+
+        own = around(self.location)
+        return find
 
     def _reach(self, size: Sequence[int]) -> int:
         """Bytes from a box's first value to the end of its last."""

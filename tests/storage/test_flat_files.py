@@ -185,3 +185,32 @@ def test_like_files_that_are_open_for_writing_are_read_with_their_latest_values(
         datasets = first["X"], second["X"]  # HDF5 holds small writes back while these are open
         datasets[0][:], datasets[1][:] = values[:30], values[30:]
         np.testing.assert_allclose(streampca.fit(paths).mean_, values.mean(axis=0))
+
+
+@pytest.mark.parametrize("compression", ["lzf", "gzip"])
+def test_like_compressed_files_are_each_read_by_their_own_index(tmp_path, compression, monkeypatch):
+    """Files 0 to 3 differ in their values and their chunks' order; each of the others, in more."""
+    rng = np.random.default_rng(0)
+    values = rng.integers(0, 100, (10, 300, 40)).astype("<i4")
+    values[2, :100] = rng.integers(-(2**31), 2**31, (100, 40))  # which lzf leaves as it is
+    for at, block in enumerate(values):
+        with h5py.File(tmp_path / f"{at}.h5", "w") as file:
+            dtype, rows = ">i4" if at == 4 else "<i4", 50 if at == 5 else 100
+            stored = file.create_dataset(
+                "X", block.shape, dtype, chunks=(rows, 40), compression=compression
+            )
+            for first in (200, 0, 100) if at == 3 else (0, 100, 200):
+                stored[first : first + 100] = block[first : first + 100]
+                file.flush()
+            if at in (7, 9):
+                stored.attrs["scale_factor"] = at
+    values = values * np.array([1, 1, 1, 1, 1, 1, 1, 7, 1, 9.0])[:, None, None]
+    opened, close = [], h5py.File.close
+    monkeypatch.setattr(h5py.File, "close", lambda file: opened.append(close(file)))
+    assert streampca.open(tmp_path / "[0-3].h5").shape == (1200, 40) and len(opened) == 1
+    pca = streampca.fit(tmp_path / "*.h5", None)
+    restored = pca.inverse_transform(pca.transform(tmp_path / "*.h5"))
+    np.testing.assert_allclose(restored, np.concatenate(values), atol=1e-4)
+    (tmp_path / "1.h5").write_bytes((tmp_path / "1.h5").read_bytes()[:-1])
+    with pytest.raises(streampca.ReadError, match=r"1\.h5"):
+        streampca.open(tmp_path / "*.h5")

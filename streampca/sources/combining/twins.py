@@ -1,22 +1,13 @@
 """Opening a glob's files by likeness: one program's output often differs in its values alone."""
 
-import copy
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from ...storage.flat import FlatArray
+from ...storage.arrays import TwinFinder
 from ...storage.locations import LocalLocation, Location
 from ...storage.parts import DensePart
 from ..source import Source
-
-MOST_OTHER_BYTES = 2**16
-
-
-def _around(array: FlatArray, location: Location, size: int) -> list[bytes]:
-    """What a file holds before and after the place of the array's values."""
-    ranges = (0, array.offset), (array.end, size - array.end)
-    return [location.read(start, count).tobytes() for start, count in ranges if count]
 
 
 def _check_unlocked(location: Location) -> None:
@@ -34,34 +25,27 @@ class Pattern:
 
     source: Source
     part: DensePart
-    array: FlatArray
-    size: int
-    around: list[bytes]
+    find: TwinFinder
 
     @classmethod
     def of(cls, source: Source, location: Location) -> "Pattern | None":
-        part, array = source.parts[0], source.arrays[0]
-        if not isinstance(part, DensePart) or type(array) is not FlatArray:
-            return None
+        part, stamps = source.parts[0], source.arrays[0].stamps
         # Stored labels would go on pointing at this file.
         labelled = any(
             each.coords or each.columns for each in (source.features, *source.sample_labels)
         )
-        size = array.stamps[0][1][0]
-        if labelled or array.location != location or size is None:
+        if labelled or not isinstance(part, DensePart) or not stamps or stamps[0][0] != location:
             return None
-        if not 0 <= array.offset + size - array.end <= MOST_OTHER_BYTES:
-            return None
-        return cls(source, part, array, size, _around(array, location, size))
+        size = stamps[0][1][0]
+        find = None if size is None else part.array.twin_finder(size)
+        return find and cls(source, part, find)
 
     def twin(self, location: Location) -> Source | None:
         with suppress(OSError):  # opening it in full says what is wrong
-            stamp = location.stamp()
-            if stamp[0] == self.size and _around(self.array, location, self.size) == self.around:
+            stamp, first = location.stamp(), self.part.array
+            if stamp[0] is not None and (array := self.find(location, stamp[0])):
                 _check_unlocked(location)
-                array = copy.copy(self.array)
-                array.name = location.name + array.name.removeprefix(array.location.name)
-                array.location = location
+                array.name = location.name + first.name.removeprefix(first.stamps[0][0].name)
                 array.watch(location, stamp)
                 return replace(self.source, parts=[replace(self.part, array=array)])
         return None

@@ -1,5 +1,6 @@
 """HDF5. Common layouts are read without h5py, whose one lock would serialise decoding."""
 
+import copy
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -12,13 +13,14 @@ import numpy as np
 from ...errors import ReadError, StreamPCAError, UnsupportedDataError
 from ...sizes import ceil_div
 from .. import codecs
-from ..arrays import Box, Session, StoredArray, box_text, extent, regular_grid
+from ..arrays import Box, Session, StoredArray, TwinFinder, box_text, extent, regular_grid
 from ..chunks import ChunkedArray, Stored
 from ..flat import FlatArray
 from ..locations import LocalLocation, Location
 from ..nodes import LostLinkError, Node
 from ..remote import as_file
 from .index import ChunkTable, chunk_counts, small_metadata_cache
+from .leaves import LeafIndex
 from .virtual import AssembledArray, VirtualArray, fill_value, virtual_mappings
 
 _FILTERS = {
@@ -167,6 +169,20 @@ class Hdf5Chunks(ChunkedArray):
         self.table.add_user_block(dataset, location)
         if filters:
             self.table.mark_unfiltered_edges(dataset)
+
+    def twin_finder(self, size: int) -> TwinFinder | None:
+        if not (leaf := LeafIndex.of(self.table, self.location, size, self.chunk_bytes)):
+            return None
+
+        def find(location: Location, other_size: int) -> StoredArray | None:
+            if (entries := leaf.entries_of(location, other_size)) is None:
+                return None
+            twin = copy.copy(self)
+            twin.location, twin.table = location, copy.copy(self.table)
+            twin.table.entries = entries
+            return twin
+
+        return find
 
     def _stored(self, entry: list[int] | None) -> Stored | None:
         if entry is None:

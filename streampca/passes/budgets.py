@@ -25,7 +25,7 @@ SPARSE_BLOCK_ENTRIES = 700_000
 SPARSE_ENTRY_BYTES = 20  # in the copies that centring and the products make
 # The work, in seconds of one core, from which loading numba, or Dask and threads, is worth it.
 COMPILED_WORK = 0.4
-PARALLEL_WORK = 0.05
+PARALLEL_WORK = 0.015
 NUMBA_BYTES = 100 * MB  # an import, but one that would dwarf a tight ceiling
 LARGE_STATE = 16 * MB
 MERGE_SECONDS = 2e-8  # of work for each byte of state, below which another lane does not pay

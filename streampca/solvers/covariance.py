@@ -30,6 +30,7 @@ ONE_PASS_FLOOR = 1e-9  # of λ₁: one float64 pass holds the promise down to he
 REFINED_RESOLUTION = 1e-26
 REFINED_WIDTH = 4096
 SINGLE_THREAD_WIDTH = 800
+LATER_COMPONENTS = 50  # that `with_options` may well be asked for
 
 truncates = False
 
@@ -225,7 +226,8 @@ def solve(job: Job) -> Solution:
     trial = None
     if problem.float32_allowed and job.estimate.budget.large:
         count = options.count(min(problem.rows, problem.width))
-        trial = Trial(count, options.share, problem.rows, bool(options.scale), problem.factor)
+        scale = bool(options.scale)
+        trial = Trial(count, options.share, problem.rows, scale, problem.factor, LATER_COMPONENTS)
 
     def accumulate(name: str, trial: Trial | None) -> Accumulator:
         job.seen = None  # a pass that failed its audit is nothing to compare with

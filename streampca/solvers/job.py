@@ -149,17 +149,28 @@ def new_accumulator(
     return Accumulator(make(), missing, fit=fit and fit.copy(), totals=unset() if poisson else None)
 
 
+class RivalIsFaster(Exception):
+    """An iterating solver has found that the rest of its steps would outlast the job's `rival`."""
+
+
 @dataclass(eq=False)
 class Job:
+    """`rival` is another solver that could take over, within the memory that was planned."""
+
     problem: Problem
     estimate: Estimate
     runner: Runner
+    rival: Estimate | None = None
     unclipped: Scaling | None = None
     seen: Scaling | None = None  # from the pass before
     _stage: str = ""
 
     def __post_init__(self) -> None:
         self.scan, self.options = self.problem.scan, self.problem.options
+
+    @property
+    def step_seconds(self) -> float:
+        return self.estimate.seconds / self.estimate.steps
 
     def folding(self, make: Callable[[], Variances]) -> Callable[[], Accumulator]:
         """Effects are fitted in the pass itself, unless its steps subtract known ones."""

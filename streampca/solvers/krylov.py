@@ -20,7 +20,7 @@ from ..summaries.product import Product
 from ..summaries.rounding import TOLERANCE
 from .feature_passes import FeaturePasses, by_features
 from .gram_sizes import transposed_source
-from .job import Job, Solution
+from .job import Job, RivalIsFaster, Solution
 from .krylov_sizes import estimate as estimate
 from .krylov_sizes import estimate_for_side, needs_survey, on_samples_side
 from .scaling import Scaling
@@ -137,6 +137,15 @@ def _missed_feature(ritz: Ritz, vectors: Array, scaling: Scaling) -> int | None:
     return int(left.argmax()) if left.max() > 1.001 * values[-1] + 1e-4 * values[0] else None
 
 
+def _steps_left(values: Array, count: int, block: int, excess: float) -> float:
+    """Until an error that is `excess` times too large is small enough, at Chebyshev's rate for the
+    gap between the last variance and the first that a block does not hold."""
+    if excess <= 1 or len(values) <= block or values[block] <= 0:
+        return 0
+    ratio = max(values[count - 1] / values[block], 1.001)
+    return float(np.log(excess) / (2 * np.arccosh(2 * ratio - 1)))
+
+
 def _begin_anew(state: State, block: Array, rng: np.random.Generator) -> None:
     subspace = state.subspace
     subspace.size, subspace.noise, subspace.outside, state.fresh = 0, 0.0, subspace.outside[:0], 0
@@ -246,6 +255,10 @@ def _advance(
             values, residuals = ritz.values[:count], ritz.residuals[:count]
             found = Spectrum(values, vectors, "krylov", precision, bound, residuals)
             return Solution(found, scaling, converged=done and missed is None)
+    if job.rival and state.fresh > 1 and count == needed:
+        excess = (ritz.errors[:count] / allowed).max()
+        if _steps_left(ritz.values, count, rows, excess) > job.rival.seconds / job.step_seconds:
+            raise RivalIsFaster
     if noisy or missed is not None:
         block = subspace.vectors(ritz.coordinates[: job.estimate.sizes[0]])
         if missed is not None:

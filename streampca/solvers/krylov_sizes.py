@@ -54,6 +54,8 @@ def _seconds(problem: Problem, block: int, capacity: int, budget: Budget) -> flo
     source, width = problem.source, problem.width
     products = 4 * problem.values * block * costs.FLOAT32_PRODUCT * (8 if source.sparse else 1.4)
     step = products + 0.6 * costs.SWEEP * problem.values + _orthogonalising(width, block)
+    # Each block of rows walks several times over all the vectors and their products.
+    step += problem.rows / budget.limits.block_rows * width * block * 4 * costs.SWEEP
     # A basis that must be restarted after every step converges about half as fast.
     steps = EXPECTED_STEPS * (2 if capacity < min(width, 3 * block) else 1)
     cached = min(1, budget.cache_bytes / (1 + source.stored_values * source.dtype.itemsize))

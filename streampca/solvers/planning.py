@@ -1,6 +1,7 @@
 """Choosing a solver from shape, k, sparsity, layout and memory."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from html import escape
 
 from ..errors import MemoryLimitError, OptionError
@@ -149,6 +150,19 @@ def choose(problem: Problem, forced: str | None = None) -> tuple[Estimate, str]:
     ]
     others += [f"{name} would need {format_size(error.needed)}" for name, error in refusals.items()]
     return best, " and ".join(others)
+
+
+def rival_of(problem: Problem, chosen: Estimate) -> Estimate | None:
+    """The fastest other solver that keeps to the plan's memory, if the choice was ours and rested
+    on a guess of the number of steps."""
+    if chosen.solver != "krylov" or problem.options.solver != "auto":
+        return None
+    within, found = replace(problem, machine=replace(problem.machine, memory=chosen.memory)), []
+    for name in set(_candidates(problem, "auto")) - {chosen.solver}:
+        with suppress(MemoryLimitError, OptionError):
+            found.append(SOLVERS[name].estimate(within))
+    found = [each for each in found if each.memory <= chosen.memory]
+    return min(found, key=lambda each: (each.seconds, each.solver), default=None)
 
 
 def plan_of(problem: Problem) -> Plan:

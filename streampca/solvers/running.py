@@ -1,7 +1,7 @@
 """From a source and options to a problem, and from a problem to its passes."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import fields
 from typing import TypeVar
 
@@ -23,8 +23,8 @@ from ..sources.source import Source
 from ..sources.steps import Steps
 from ..storage.atomic import check_target, local_path
 from . import format_1
-from .job import Job, Problem, Solution
-from .planning import SOLVERS, check_width, choose
+from .job import Job, Problem, RivalIsFaster, Solution
+from .planning import SOLVERS, check_width, choose, rival_of
 from .scaling import check_size
 from .schema import SCHEMA
 
@@ -97,7 +97,14 @@ def _checkpoint(problem: Problem, run: RunOptions) -> Checkpoint | None:
 
 
 def solve_as_planned(job: Job) -> Solution:
-    return SOLVERS[job.estimate.solver].solve(job)
+    job.rival = rival = rival_of(job.problem, job.estimate)
+    with suppress(RivalIsFaster):
+        return SOLVERS[job.estimate.solver].solve(job)
+    assert rival is not None
+    job.estimate, job.rival = rival, None
+    job.runner.release_cache()
+    job.runner.remember("solver", rival.solver)
+    return SOLVERS[rival.solver].solve(job)
 
 
 def _solve_with_gaps(job: Job, solve: Callable[[Job], T]) -> T:

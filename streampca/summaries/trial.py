@@ -15,19 +15,22 @@ from .rounding import TOLERANCE, RoundingAudit
 SLAB_ERROR = 2e-7  # measured float32 rounding of one slab's product, relative to its Frobenius norm
 MOST_COMPONENTS = 256
 AUDITED_WIDTH = 40  # in narrower products, an audit costs more than it saves
-SPARE_COMPONENTS = 50  # that integers must be good for, since more may be asked of the model later
 STEP_ALLOWANCES = (8, 4, 2, 1.5)  # how many times the sample's a slab's steps may be
 
 
 @dataclass(eq=False)
 class Trial:
-    """For `count` components, or a `share` of the variance, of `rows` samples."""
+    """For `count` components, or a `share` of the variance, of `rows` samples.
+
+    Integers must also be good for `later` components, if more may be asked of the model.
+    """
 
     count: int
     share: float | None
     rows: int
     scale: bool
     factor: Array | None
+    later: int = 0
 
     def shortcut(self, data: Matrix, weights: Array | None, space: Workspace) -> Shortcut:
         too_many = self.count > MOST_COMPONENTS and not self.share
@@ -68,7 +71,7 @@ class Trial:
     def _step_limits(self, sample: Array, found: Eigenpairs, count: int) -> Array | None:
         """The largest steps, in the scaled space, with which integers would still pass."""
         (size, width), values = sample.shape, found.values
-        count = max(count, min(SPARE_COMPONENTS, width // 2))
+        count = max(count, min(self.later, width // 2))
         if 2 * count > size or count > len(values) or values[count - 1] <= 1e-9 * values[0]:
             return None
         # A small sample adds its share of the other directions' variance to each eigenvalue.

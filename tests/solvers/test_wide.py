@@ -10,6 +10,8 @@ import zarr
 from reference import assert_accurate, planted
 
 import streampca
+from streampca.solvers import covariance, gram
+from streampca.solvers.feature_passes import FeaturePasses
 
 
 def stored(path, data, chunks):
@@ -154,3 +156,31 @@ def test_a_tight_ceiling_leaves_numba_unloaded(tmp_path):
         "print(pca.info_.precision, 'numba' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "float32 False\n"
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_krylov_gives_way_to_an_exact_solver_in_a_flat_tail(tmp_path, monkeypatch, resumed):
+    rng = np.random.default_rng(0)
+    data = rng.standard_normal((300, 3)) @ rng.standard_normal((3, 30_000))
+    path = stored(tmp_path / "x.zarr", data + rng.standard_normal(data.shape), (30, 30_000))
+    estimate = gram.estimate
+    monkeypatch.setattr(gram, "estimate", lambda problem: estimate(problem)._replace(seconds=0.5))
+    monkeypatch.setattr(covariance, "estimate", gram_is_the_only_rival)
+    assert streampca.plan(path, 8).solver == streampca.fit(path, 3).info_.solver == "krylov"
+    options = {"checkpoint": tmp_path / "checkpoint"} if resumed else {}
+    if resumed:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(FeaturePasses, "components", interrupt)
+            streampca.fit(path, 8, **options)
+    pca = streampca.fit(path, 8, **options)
+    assert pca.info_.solver == "gram" and pca.info_.passes <= (1 if resumed else 6)
+    assert_accurate(pca, zarr.open_array(path)[:])
+    assert streampca.fit(path, 8, solver="krylov").info_.solver == "krylov"
+
+
+def gram_is_the_only_rival(problem):
+    raise streampca.OptionError("not this one")
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt

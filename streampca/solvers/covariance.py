@@ -11,7 +11,7 @@ from ..kernels import dense, sparse
 from ..kernels.blocks import DENSE_PIECE
 from ..kernels.eigen import SMALL_MATRIX, leading_eigenpairs, singular_rows
 from ..options import ModelOptions
-from ..passes.budgets import Demand, decodings
+from ..passes.budgets import COMPILED_WORK, Demand, decodings
 from ..passes.machine import blas_threads
 from ..passes.tasks import Budget
 from ..summaries.accumulator import Accumulator
@@ -49,10 +49,12 @@ def estimate(problem: Problem) -> Estimate:
     rows, width, count, source = problem.rows, problem.width, problem.count, problem.source
     pair = sparse.pair_cost(problem.values / (rows * width))
     work = min(rows * width**2, pair * problem.values**2 / rows / 2)
+    # Only compiled kernels skip the zeros, so they are worth loading where filling in is slow.
+    products = min(rows * width**2 * costs.BLAS_PRODUCT, work * costs.BLAS_PRODUCT + COMPILED_WORK)
     planned = width if problem.options.share and width <= REFINED_WIDTH else count
     stream_bytes = 2 * 8 * width**2 * problem.streamed  # the state, and its draft
     demand = Demand(
-        seconds=work * costs.BLAS_PRODUCT + problem.sweep_seconds,
+        seconds=products + problem.sweep_seconds,
         state=8 * width**2,
         scratch=scratch_bytes(width) + 4 * DENSE_PIECE * source.sparse,
         shared=stream_bytes,
@@ -224,7 +226,8 @@ def solve(job: Job) -> Solution:
     if few_rows and not job.runner.recall(job.named("scatter")):
         return _solve_from_rows(job)
     trial = None
-    if problem.float32_allowed and job.estimate.budget.large:
+    # Filled-in sparse data repeats its values, whose float32 roundings then add up.
+    if problem.float32_allowed and job.estimate.budget.large and not problem.source.sparse:
         count = options.count(min(problem.rows, problem.width))
         scale = bool(options.scale)
         trial = Trial(count, options.share, problem.rows, scale, problem.factor, LATER_COMPONENTS)

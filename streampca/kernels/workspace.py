@@ -3,8 +3,9 @@
 import math
 import mmap
 import os
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from typing import TypeVar
@@ -98,13 +99,22 @@ class Workspace:
             self._helpers.append(Workspace())
         for helper in self._helpers:
             helper.compiled = self.compiled
-        submit, others = _pool(os.getpid()).submit, []
+        busy, over = [threading.Lock() for _ in range(members)], False
+
+        def help_as(member: int) -> T:
+            with busy[member]:
+                if over:
+                    raise CancelledError
+                return work(self._helpers[member], member, members)
+
         try:
-            for member in range(1, members):
-                others.append(submit(work, self._helpers[member], member, members))
+            others = [_pool(os.getpid()).submit(help_as, each) for each in range(1, members)]
             return [work(self._helpers[0], 0, members), *(other.result() for other in others)]
         finally:
-            wait(others)
+            over = True  # wherever Ctrl-C came, no helper may write to a buffer after this call
+            for lock in busy:
+                lock.acquire()
+                lock.release()
 
 
 def quiet() -> np.errstate:

@@ -1,8 +1,11 @@
 """The compiled kernels check no bounds, so they are held to NumPy on every ragged shape."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -10,7 +13,7 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streampca.kernels import dense, sparse, tiled
+from streampca.kernels import dense, sparse, tiled, wide
 from streampca.kernels.eigen import leading_eigenpairs
 from streampca.kernels.ops import ops_for
 from streampca.kernels.processor import vector_bytes
@@ -23,6 +26,7 @@ shapes = st.tuples(st.integers(1, 600), st.integers(1, 18) | st.integers(1, 300)
 def eager_threads(monkeypatch):
     for module in (tiled, sparse):
         monkeypatch.setattr(module, "THREAD_WORK", 1)
+    monkeypatch.setattr(wide, "THREAD_VALUES", 1)
 
 
 def problem(shape, form, weighted):
@@ -161,6 +165,48 @@ def test_product(shape, form, weighted, threads, count, dtype):
     )
     np.testing.assert_allclose(out, scatter @ basis, atol=1e-2 if dtype == "f" else 1e-9)
     np.testing.assert_allclose(sums, np.diag(scatter), rtol=1e-6, atol=1e-9)
+
+
+@given(st.integers(1, 40), st.integers(1, 2000), st.booleans(), st.integers(1, 3))
+def test_products_of_long_rows(count, width, compiled, threads):
+    rng, space = np.random.default_rng([count, width]), Workspace(threads, compiled)
+    rows, factors = rng.standard_normal((count, width)) + 3, rng.standard_normal((7, count))
+    np.testing.assert_allclose(wide.gram(rows, space), rows @ rows.T, atol=1e-10)
+    np.testing.assert_allclose(wide.combine(factors, rows, space), factors @ rows, atol=1e-12)
+    out, squares, multiplier = np.empty_like(rows), np.zeros(width), rng.random(width)
+    groups = wide.centre(out, squares, rows, None, rows[0], multiplier, space)
+    np.testing.assert_allclose(groups.means[0] + rows[0], rows.mean(axis=0))
+    np.testing.assert_allclose(out, (rows - rows.mean(axis=0)) * multiplier, atol=1e-12)
+    np.testing.assert_allclose(squares, count * rows.var(axis=0), atol=1e-12)
+
+
+def test_an_interrupt_waits_for_the_helpers():
+    started, done = threading.Event(), []
+
+    def work(space, member, members):
+        if not member:
+            started.wait()
+            raise KeyboardInterrupt
+        started.set()
+        time.sleep(0.05)
+        done.append(member)
+
+    with pytest.raises(KeyboardInterrupt):
+        Workspace(2).share(work, 2)
+    assert done == [1]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_process_has_helpers_of_its_own():
+    def share():
+        assert Workspace(2).share(lambda space, member, members: member, 2) == [0, 1]
+
+    share()
+    child = multiprocessing.get_context("fork").Process(target=share, daemon=True)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
 
 
 @pytest.mark.parametrize(

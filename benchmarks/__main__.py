@@ -76,6 +76,7 @@ def row(name, folder, repeats, alone):
         and not workload.density
         and ours["seconds"] > 0.05
         and workload.variant != "cold"
+        and workload.storage != "csv"  # which is parsed as it is opened
     ):
         parts = in_fresh_process(name, path, "floor", ours["precision"])
     floor = (

@@ -263,7 +263,7 @@ class _Fitting(_Weights, total=False):
     checkpoint: Annotated[PathLike | None, Option(None, "A file from which the same call resumes.")]
     precision: Annotated[
         Literal["auto", "float64"],
-        Option("auto", "auto lets large dense fits use float32 products, whose error is checked."),
+        Option("auto", "auto lets large dense fits use cheaper products, whose error is checked."),
     ]
 
 

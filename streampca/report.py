@@ -90,7 +90,7 @@ def _facts(pca: StreamingPCA) -> str:
         "Samples": f"{pca.n_samples_seen_:,}",
         "Features": f"{shape}, of which {pca.feature_mask_.sum():,} used",
         "Options": display.changed_options(pca) or "the defaults",
-        "Solver": f"{info.solver}, with {info.precision} products",
+        "Solver": f"{info.solver}, with {info.precision} precision",
         "Passes over the data": f"{info.passes:.3g}",
         "Bound on each variance's error": f"{info.variance_error_bound:.3g}",
     }

@@ -24,7 +24,8 @@ class Info:
     Attributes
     ----------
     solver, precision : str
-        The solver, and the precision of its products.
+        The solver, and the precision of its products: "float64", or "float32" for the
+        cheaper, audited ones, which may be of 16-bit integers.
     passes : float
         Data read ÷ data size.
     variance_error_bound : float

@@ -4,8 +4,10 @@ import sys
 from contextlib import closing
 
 import anndata
+import anndata.acc
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 from distributed import Client, LocalCluster
 from reference import SAMPLES
@@ -40,11 +42,28 @@ def by_scanpy(adata, n, flavor, groups=None, logged=False, target=None):
     adata = adata.copy()
     adata.X = sparse.csr_matrix(adata.X, dtype=float)
     if flavor == "seurat" and not logged:
-        totals = adata.X.sum(axis=1).A1  # scanpy 1.11 counts empty cells, in CSR alone
-        scanpy.pp.normalize_total(adata, target_sum=target or np.median(totals[totals > 0]))
+        scanpy.pp.normalize_total(adata, target_sum=target)
         scanpy.pp.log1p(adata)
-    scanpy.pp.highly_variable_genes(adata, n_top_genes=n, flavor=flavor, batch_key=groups)
-    return adata.var["highly_variable"].to_numpy()
+    batch = groups and anndata.acc.A.obs[groups]
+    scanpy.pp.highly_variable_genes(adata, n_top_genes=n, flavor=flavor, batch=batch)
+    chosen = adata.var["highly_variable"].to_numpy()
+    return with_ties_by_position(adata, chosen, groups) if flavor == "seurat_v3" else chosen
+
+
+def with_ties_by_position(adata, chosen, groups):
+    """scanpy's rounding errors order the genes that tie, so its scores are ranked again."""
+    scores, n = {}, chosen.sum()
+    for name, rows in adata.obs.groupby(groups or (lambda _: 0)).indices.items():
+        own = adata[rows].copy()
+        scanpy.pp.highly_variable_genes(own, n_top_genes=n, flavor="seurat_v3")
+        scores[name] = own.var["variances_norm"].to_numpy().round(9)
+    ranks = pd.DataFrame(scores).rank(method="first", ascending=False)
+    ranks = ranks[ranks <= n]
+    keys = pd.DataFrame({"median": ranks.median(axis=1), "votes": -ranks.count(axis=1)})
+    settled = keys.index.isin(keys.sort_values(["median", "votes"]).index[:n])
+    tied = pd.DataFrame(scores).apply(pd.Series.duplicated, keep=False).any(axis=1)
+    assert (chosen != settled)[~tied].sum() <= (chosen != settled)[tied].sum()
+    return settled
 
 
 def assert_same(found, expected):

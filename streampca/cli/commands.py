@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -125,6 +126,8 @@ def _writable(output: str, replace_existing: bool, inputs: Sequence[str]) -> Pat
     check_target(target, replace_existing, map(os.path.expanduser, inputs))
     folder = next(parent for parent in target.parents if parent.exists())
     try:
+        with suppress(FileNotFoundError):
+            target.stat()  # which fails for a name that is too long
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise WriteError(f"{target} cannot be written: {folder}: {error.strerror}") from None

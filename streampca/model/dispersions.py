@@ -48,10 +48,8 @@ def most_dispersed(mean: Array, variance: Array, n: int) -> Array:
     return _reaching_top(_dispersion_scores(mean, variance), n)
 
 
-def most_often_dispersed(
-    batches: Sequence[tuple[Array, Array]], n: int, names: Array | None
-) -> Array:
-    """By the batches that choose a gene, then its mean score (0 where unseen), then its name."""
+def most_often_dispersed(batches: Sequence[tuple[Array, Array]], n: int) -> Array:
+    """By the batches that choose a gene, then its mean score (0 where unseen), then its place."""
     scores = np.zeros((len(batches), len(batches[0][0])))
     votes = np.zeros(scores.shape[1], int)
     for own, (mean, variance) in zip(scores, batches, strict=True):
@@ -59,7 +57,7 @@ def most_often_dispersed(
             own[seen] = _dispersion_scores(mean[seen], variance[seen])
             votes[seen] += _reaching_top(own[seen], n)
     average = np.ma.masked_invalid(scores).mean(axis=0).filled(np.nan).round(DECIMALS)
-    return _first(n, -votes, -average, *([] if names is None else [names.astype(str)]))
+    return _first(n, -votes, -average)
 
 
 def load_loess() -> Callable:
@@ -91,7 +89,7 @@ def expected_variance(mean: Array, variance: Array, where: str) -> Array:
 
 def best_ranked(scores: Array, n: int) -> Array:
     """By a gene's median rank in the batches that choose it, then by how many do."""
-    # Rare genes often tie, and only NumPy's default sort orders them as it does for scanpy.
-    ranks = np.argsort(-scores.round(DECIMALS), axis=1).argsort(axis=1)
+    # Rare genes often tie, and NumPy's default sort would order them by the processor's kind.
+    ranks = np.argsort(-scores.round(DECIMALS), axis=1, stable=True).argsort(axis=1)
     median = np.ma.median(np.ma.masked_greater_equal(ranks.astype(float), n), axis=0)
     return _first(n, median.filled(np.nan), -(ranks < n).sum(axis=0))

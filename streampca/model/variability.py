@@ -101,7 +101,7 @@ class _Survey:
             raise DataError(f"no feature of {self.source.name} varies, so none can be chosen")
         if self.groups is None:
             return dispersions.most_dispersed(*batches[0], n)
-        return dispersions.most_often_dispersed(batches, n, self.source.feature_names)
+        return dispersions.most_often_dispersed(batches, n)
 
     def seurat_v3(self, steps: tuple[Step, ...], n: int) -> Array:
         dispersions.load_loess()  # before any pass

@@ -15,6 +15,7 @@ import numpy as np
 
 _PLAIN = int | float | complex | str | bytes | range | np.generic | None
 _CLASS_PLUMBING = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl"}
+_CLASS_PLUMBING |= {"__annotate_func__", "__annotations_cache__"}
 
 
 class Verbatim(bytes):

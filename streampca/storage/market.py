@@ -72,7 +72,7 @@ class Entries(StoredArray):
                     seen += (count := text.count(b"\n") + 1)
                     head = b"%s\n%d %d %d\n" % (banner, self.size[0], self.size[1], count)
                     session.tally.values += count
-                    yield mmread(io.BytesIO(head + text + b"\n"))
+                    yield mmread(io.BytesIO(head + text + b"\n"), spmatrix=False)
             if seen != self.shape[0]:
                 raise ValueError(f"it has {seen:,} entries, but declares {self.shape[0]:,}")
 

@@ -23,7 +23,7 @@ def with_room_for_gaps(dtype: np.dtype) -> np.dtype:
 
 
 class MemoryArray(StoredArray):
-    """Datathing in this process that can be sliced. Masked values become NaN."""
+    """Anything in this process that can be sliced. Masked values become NaN."""
 
     portable = False
     seconds_per_byte = 0.0

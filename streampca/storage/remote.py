@@ -91,7 +91,8 @@ def _with_defaults(protocol: str, given: Mapping[str, Any]) -> dict[str, Any]:
         # By default a stalled request waits five minutes, and a slow one gets no longer.
         timeout = ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
         client = settings.get("client_kwargs") or {}
-        return {**settings, "client_kwargs": {"timeout": timeout, **client}}
+        # fsspec's own retries would log the URL with its credentials, and cut a long pause short.
+        return {**settings, "retries": 0, "client_kwargs": {"timeout": timeout, **client}}
     if protocol in ("s3", "s3a"):
         # By default s3fs opens ten connections, and asks each chunk's size before reading it.
         config = {"max_pool_connections": 4 * REQUESTS_IN_FLIGHT}
@@ -150,6 +151,8 @@ class RemoteLocation(Location):
         reason = f"HTTP {status}" if status else f"{type(cause).__name__}: {cause}"
         refused = status in (401, 403) or isinstance(error, PermissionError)
         remedy = ". Check the credentials in storage_options" * refused
+        if "range requests" in reason:  # whose remedy is not one of our options
+            reason = "the server ignores range requests, which this needs"
         if pause := _asked_pause(error):
             remedy = f". The server asks for a pause of {pause:.0f} s; run the call again after it"
         return ReadError(f"{self.name} could not be fetched: {self._scrub(reason)}{remedy}")
@@ -213,10 +216,7 @@ class RemoteLocation(Location):
                     raise
                 raise OSError("it is there, but was not served") from None
 
-        data = self._request(fetch)
-        if size is not None and len(data) > size and start:
-            raise ReadError(f"the server of {self.name} ignores range requests, which this needs")
-        return np.frombuffer(data, np.uint8)[:size]
+        return np.frombuffer(self._request(fetch), np.uint8)[:size]
 
     def read_runs(self, starts: Sequence[int], out: Bytes) -> None:
         pieces = [

@@ -32,7 +32,7 @@ def write(folder, version, order):
 def test_equals_scanpy(tmp_path, monkeypatch, version, order):
     monkeypatch.setattr(market, "TEXT_BYTES", 50)
     write(tmp_path, version, order)
-    expected, source = scanpy.read_10x_mtx(tmp_path, prefix="a_"), streampca.open(tmp_path)
+    expected, source = scanpy.io.read_10x_mtx(tmp_path, prefix="a_"), streampca.open(tmp_path)
     assert_array_equal(values_of(source), expected.X.toarray())
     assert_array_equal(source.feature_names, expected.var_names)
     for solver in ("covariance", "gram"):

@@ -84,7 +84,7 @@ def test_files_that_disagree_on_a_named_mask(tmp_path):
 INGEST = """
 import anndata, scanpy, sys
 adata = anndata.read_h5ad(sys.argv[1])
-scanpy.pp.neighbors(adata)
+scanpy.pp.neighbors(adata, method="gauss")
 query = adata.copy()
 scanpy.tl.ingest(query, adata, embedding_method="pca")
 assert abs(query.obsm["X_pca"] - adata.obsm["X_pca"]).max() < 1e-6

@@ -182,8 +182,7 @@ def test_arrays_that_do_not_make_a_matrix(tmp_path, name):
 def test_sparse_anndata_zarr_with_a_lost_chunk_is_refused(tmp_path, member):
     """A CSR AnnData in Zarr, with one chunk of X/data or X/indices deleted."""
     path = tmp_path / "cells.zarr"
-    with anndata.settings.override(zarr_write_format=3):
-        anndata.AnnData(scipy.sparse.csr_matrix(sample())).write_zarr(path)
+    anndata.AnnData(scipy.sparse.csr_matrix(sample())).write_zarr(path)
     group = zarr.open_group(path / "X", use_consolidated=False)
     group.create_array(member, data=group[member][:], chunks=(360,), overwrite=True)
     assert_fits(path, sample())

@@ -43,14 +43,15 @@ def kind_of(kind: pa.DataType) -> Kind:
 
 
 def _pandas_index(table: Table) -> list[str]:
-    """The columns that hold it. pandas only describes a range, which counts if it has a name."""
+    """The columns that hold it. pandas only describes a range, and its default one is no id."""
     names = []
     for each in (table.schema.pandas_metadata or {}).get("index_columns", ()):
         if isinstance(each, dict):
             rows = range(each["start"], each["stop"], each["step"])
-            if each["name"] is None or len(rows) != table.groups[-1]:
+            name = "__index_level_0__" if each["name"] is None else str(each["name"])
+            if len(rows) != table.groups[-1] or (each["name"] is None and rows == range(len(rows))):
                 continue
-            table.imply(each := str(each["name"]), rows)
+            table.imply(each := name, rows)
         names.append(each)
     return names
 

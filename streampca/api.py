@@ -269,7 +269,7 @@ def variable_features(
         "seurat" takes data that is normalised and logged, or that `preprocess` makes so, in one
         pass. "seurat_v3" takes raw counts, in two passes, and needs scikit-misc.
     groups : 1-D data or the name of a column, optional
-        Each cell's batch, as scanpy's `batch_key`. Genes are ranked within each batch.
+        Each cell's batch, as scanpy's `batch`. Genes are ranked within each batch.
     preprocess : step or list of steps, optional
         As for `fit`, such as [{"normalize_total": "median"}, "log1p"].
     {options}

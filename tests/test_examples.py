@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
+from anndata.acc import A
 import xarray as xr
 from eofs.standard import Eof
 from reference import assert_accurate, scaled
@@ -43,7 +44,7 @@ def test_single_cell_agrees_with_scanpy(tmp_path, capsys, monkeypatch):
     adata.X = adata.X.toarray().astype(np.float64)
     scanpy.pp.normalize_total(adata)
     scanpy.pp.log1p(adata)
-    scanpy.pp.highly_variable_genes(adata, n_top_genes=200, batch_key="donor", subset=True)
+    scanpy.pp.highly_variable_genes(adata, n_top_genes=200, batch=A.obs["donor"], subset=True)
     assert list(result.var_names[pca.feature_mask_]) == list(adata.var_names)
     assert list(result.obs_names) == list(adata.obs_names)
     assert scaled(adata.X, scale=True).max() > 10  # so the clip matters

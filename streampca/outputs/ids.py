@@ -49,6 +49,9 @@ def _columns(part: Labels, numbered: bool) -> dict[str, Coordinate]:
 
 
 def _merely_counts(index: Coordinate) -> bool:
+    if isinstance(column := index.values, TableColumn):
+        implied = column.table.implied.get(column.column)
+        return isinstance(implied, range) and implied == range(len(implied))
     if isinstance(index.values, StoredArray) or index.values.dtype.kind not in "iu":
         return False
     return np.array_equal(values := index.load(), np.arange(len(values)))

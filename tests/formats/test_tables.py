@@ -1,5 +1,6 @@
 """Parquet, Arrow and frames: one rule for their columns, and the values that pandas reads."""
 
+import itertools
 import subprocess
 import sys
 
@@ -124,7 +125,19 @@ def test_a_reader_of_other_kinds_of_list(kind):
     assert_fits(pa.table({"v": pa.array(list(values), kind)}).to_reader(41), values)
 
 
-@pytest.mark.parametrize("index", [pd.RangeIndex(5, 305, name="n"), pd.Index(np.arange(300)[::-1])])
+@pytest.mark.parametrize("cuts", [[0, 300], [0, 100, 300]])
+def test_the_default_index_matches_weights_and_goes_on_across_shards(cuts, tmp_path):
+    for first, last in itertools.pairwise(cuts):
+        FRAME[first:last].to_parquet(tmp_path / f"{first}.parquet")
+    weights = pd.Series(np.arange(300) % 3)
+    pca = streampca.fit(tmp_path, 3, sample_weight=weights[::-1])
+    assert_accurate(pca, np.repeat(X, weights, axis=0))
+
+
+@pytest.mark.parametrize(
+    "index",
+    [pd.RangeIndex(5, 305, name="n"), pd.RangeIndex(299, -1, -1), pd.Index(np.arange(300) ** 2)],
+)
 def test_a_stored_index_is_an_id_and_matches_weights(index, tmp_path):
     FRAME.set_index(index).to_parquet(path := tmp_path / "x.parquet")
     weights = pd.Series(np.arange(300) % 3, index)

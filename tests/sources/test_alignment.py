@@ -82,7 +82,8 @@ def test_files_that_disagree_on_a_named_mask(tmp_path):
 
 
 INGEST = """
-import anndata, scanpy, sys
+import anndata, scanpy, sys, unittest.mock
+sys.modules["pynndescent"] = unittest.mock.Mock()  # whose search the projection does not use
 adata = anndata.read_h5ad(sys.argv[1])
 scanpy.pp.neighbors(adata, method="gauss")
 query = adata.copy()

@@ -43,13 +43,13 @@ def kind_of(kind: pa.DataType) -> Kind:
 
 
 def _pandas_index(table: Table) -> list[str]:
-    """The columns that hold it. pandas only describes a range, and its default one is no id."""
+    """The columns that hold it. A range is only described, and is stale once rows are dropped."""
     names = []
     for each in (table.schema.pandas_metadata or {}).get("index_columns", ()):
         if isinstance(each, dict):
             rows = range(each["start"], each["stop"], each["step"])
             name = "__index_level_0__" if each["name"] is None else str(each["name"])
-            if len(rows) != table.groups[-1] or (each["name"] is None and rows == range(len(rows))):
+            if len(rows) != table.groups[-1]:
                 continue
             table.imply(each := name, rows)
         names.append(each)

@@ -16,9 +16,7 @@ from typing import (
     Any,
     Literal,
     NamedTuple,
-    TypeAlias,
     TypedDict,
-    TypeVar,
     get_args,
     get_origin,
 )
@@ -28,11 +26,10 @@ import numpy as np
 from .errors import OptionError, UnknownOptionError
 from .sizes import parse_size
 
-Components: TypeAlias = int | float | Literal["auto"] | None
-Data: TypeAlias = Any  # a path, an array, or any other library's object
-Step: TypeAlias = str | Mapping[str, Data] | Callable[[Data], Data]
-PathLike: TypeAlias = str | os.PathLike[str]
-Documented = TypeVar("Documented")
+type Components = int | float | Literal["auto"] | None
+type Data = Any  # a path, an array, or any other library's object
+type Step = str | Mapping[str, Data] | Callable[[Data], Data]
+type PathLike = str | os.PathLike[str]
 
 AUTO_COMPONENTS = 50
 MEDIAN_TOTAL = {"normalize_total": "median"}
@@ -409,7 +406,7 @@ def _entry(name: str) -> str:
     return f"{name} : {choices}default {default!r}\n    {text}{wanted}"
 
 
-def documented(keywords: type, *more: str) -> Callable[[Documented], Documented]:
+def documented[Documented](keywords: type, *more: str) -> Callable[[Documented], Documented]:
     """Put some options' entries in place of the line `{options}` in a numpydoc docstring."""
 
     def fill(public: Documented) -> Documented:

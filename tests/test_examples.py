@@ -8,8 +8,8 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
-from anndata.acc import A
 import xarray as xr
+from anndata.acc import A
 from eofs.standard import Eof
 from reference import assert_accurate, scaled
 from scipy.spatial import KDTree

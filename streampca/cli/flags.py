@@ -5,14 +5,12 @@ import re
 from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 import numpy as np
 
 from ..options import CHOICES, OPTIONS, TYPES, Data
-
-Command = TypeVar("Command", bound=Callable[..., object])
 
 # Text files of names: ours, and those of PLINK's --keep, --extract and --indep-pairwise.
 _LISTS = (".txt", ".keep", ".id", ".fam", ".psam", ".extract", ".snplist", ".prune.in")
@@ -152,7 +150,7 @@ _SPELLINGS: dict[str, click.ParamType] = {
 }
 
 
-def _flag(name: str) -> Callable[[Command], Command]:
+def _flag[Command: Callable[..., object]](name: str) -> Callable[[Command], Command]:
     flag, text = "--" + name.replace("_", "-"), OPTIONS[name].help
     if name == "progress" or TYPES[name] is bool:
         return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=text)
@@ -168,7 +166,9 @@ def _flag(name: str) -> Callable[[Command], Command]:
     return click.option(*_SHORT.get(name, ()), flag, type=kind, multiple=repeats, help=text)
 
 
-def of(*names: str, runs: bool = True) -> Callable[[Command], Command]:
+def of[Command: Callable[..., object]](
+    *names: str, runs: bool = True
+) -> Callable[[Command], Command]:
     """A flag for each of some options. A cluster is named by its scheduler's address."""
     flags = [_flag(name) for name in names if name not in ("client", "device")]
     if runs:

@@ -57,7 +57,7 @@ class Encoding:
     given: bool = False
 
     @classmethod
-    def of(cls, attr: Attributes, dtype: np.dtype, default_fill: bool) -> "Encoding | None":
+    def of(cls, attr: Attributes, dtype: np.dtype, default_fill: bool) -> Encoding | None:
         """What the CF attributes declare, as netCDF4-python reads them."""
         if dtype.kind not in "iuf":
             return None
@@ -79,14 +79,14 @@ class Encoding:
 
     @classmethod
     def with_marks(
-        cls, declared: "Encoding | None", dtype: np.dtype, marks: Sequence[float]
-    ) -> "Encoding":
+        cls, declared: Encoding | None, dtype: np.dtype, marks: Sequence[float]
+    ) -> Encoding:
         """`missing_values`, in place of all that the file declares to be missing."""
         base = declared or cls(dtype)
         held = _as_stored(marks, np.dtype("u1") if dtype.kind == "b" else base.stored, False)
         return replace(base, marks=held, low=None, high=None, tolerance=0.0, given=True)
 
-    def after_scaling(self, dtype: np.dtype) -> "Encoding":
+    def after_scaling(self, dtype: np.dtype) -> Encoding:
         """The same gaps, in values that another library has already scaled and rounded."""
         marks = [float(mark) * self.scale + self.offset for mark in self.marks]
         step = abs(self.scale) / 2 if self.scales and self.stored.kind != "f" else 0.0

@@ -46,7 +46,7 @@ def _literal(pickled: object) -> Any:
                 stack.append(memo[argument] if opcode.name == "GET" else argument)
             else:
                 return stack[0] if opcode.name == "STOP" else None
-    except (ValueError, LookupError, AttributeError):
+    except ValueError, LookupError, AttributeError:
         pass
     return None
 

@@ -108,6 +108,6 @@ def hyperspy(root: Node, dataset: str | None) -> Variable | None:
     if len(axes) < len(values.shape):
         return None
     dims = _distinct([axis.text("name") for axis in axes])
-    coords = [c for each in map(_positions, axes, dims, values.shape) for c in each]
+    coords = [c for each in map(_positions, axes, dims, values.shape, strict=True) for c in each]
     navigated = tuple(number for number, axis in enumerate(axes) if is_true(axis.attr("navigate")))
     return Variable(values, dims, navigated or None, coords)

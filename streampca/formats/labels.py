@@ -68,7 +68,7 @@ class Coordinate:
             return values
         return values & ~unknown if values.dtype == bool else np.where(unknown, np.nan, values)
 
-    def loaded(self, order: Sequence[str]) -> "Coordinate":
+    def loaded(self, order: Sequence[str]) -> Coordinate:
         """In memory, as numbers, dates or text, and with its axes in the given order."""
         dims = tuple(dim for dim in order if dim in self.dims)
         values = self.load().transpose([self.dims.index(dim) for dim in dims])
@@ -121,7 +121,7 @@ class Labels:
     def sizes(self) -> dict[str, int]:
         return dict(zip(self.dims, self.shape, strict=True))
 
-    def part(self, axes: Sequence[int]) -> "Labels":
+    def part(self, axes: Sequence[int]) -> Labels:
         dims = tuple(self.dims[axis] for axis in axes)
         coords, columns = (
             tuple(c for c in some if c.dims and set(c.dims) <= set(dims))
@@ -130,17 +130,17 @@ class Labels:
         shape, among = tuple(self.shape[axis] for axis in axes), self.among or self.dims
         return Labels(shape, dims, coords, columns, self.quantity, among=among)
 
-    def scalars(self) -> "Labels":
+    def scalars(self) -> Labels:
         """What labels the array as a whole, such as the time of a single field."""
         return Labels((), (), tuple(c for c in self.coords if not c.dims), among=self.dims)
 
-    def loaded(self) -> "Labels":
+    def loaded(self) -> Labels:
         """With the coordinates in memory, and no tie to the file."""
         if not (self.coords or self.columns):
             return self
         return replace(self, coords=tuple(c.loaded(self.dims) for c in self.coords), columns=())
 
-    def detached(self) -> "Labels":
+    def detached(self) -> Labels:
         """With copies of the coordinates. Unlike `loaded`, it leaves a missing id missing."""
         copies = (
             Coordinate(c.name, c.dims, np.array(c.load()), c.attrs, is_level=c.is_level)
@@ -166,7 +166,7 @@ class Labels:
         values = values.transpose([own.index(dim) for dim in self.dims if dim in own])
         return values[tuple(slice(None) if dim in own else None for dim in self.dims)]
 
-    def at(self, positions: np.ndarray | None) -> "Labels":
+    def at(self, positions: np.ndarray | None) -> Labels:
         """The labels of the cells at some flat positions, or of all, along one axis."""
         if positions is None and len(self.dims) == 1:
             return self
@@ -192,7 +192,7 @@ class Labels:
         values = index.load()
         return values if all(isinstance(value, str) for value in values) else None
 
-    def difference(self, other: "Labels") -> str | None:
+    def difference(self, other: Labels) -> str | None:
         """How two sets of loaded features are known to differ, if they do."""
         if self.shape != other.shape:
             return f"shapes {self.shape} and {other.shape}"
@@ -206,7 +206,7 @@ class Labels:
                 return f"{a!r} and {b!r} at position {at} of {mine.name!r}"
         return None
 
-    def other_quantity(self, other: "Labels") -> str | None:
+    def other_quantity(self, other: Labels) -> str | None:
         """How what the two measure is known to differ, if it does."""
         for key, mine in self.quantity.items():
             if mine != (theirs := other.quantity.get(key, mine)):
@@ -234,7 +234,7 @@ def concatenated(parts: Sequence[Labels]) -> Labels:
     coords = []
     for first in flat[0].coords:
         names = (part.dims[0] if (first.name,) == first.dims else first.name for part in flat)
-        keys = [each.keys for each in map(Labels.coordinate, flat, names) if each]
+        keys = [each.keys for each in map(Labels.coordinate, flat, names, strict=True) if each]
         if len(keys) == len(flat) and not any(unlike(keys[0], each) for each in keys):
             joint = np.concatenate(keys)
             attrs = {} if first.is_time else first.attrs  # keys have no units of time

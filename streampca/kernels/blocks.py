@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from . import dense, sparse
 from .calls import Calls
 from .workspace import Array, Workspace, quiet
 
-Matrix: TypeAlias = Any  # a 2-D ndarray, a canonical scipy.sparse.csr_array, or `Calls`
+type Matrix = Any  # a 2-D ndarray, a canonical scipy.sparse.csr_array, or `Calls`
 
 DENSE_PIECE = 2**20  # values of a sparse block that are filled in at a time
 
@@ -36,7 +36,7 @@ class Block:
     def weights(self) -> Array | None:
         return self.sides.get("sample_weight")
 
-    def with_data(self, data: Matrix) -> "Block":
+    def with_data(self, data: Matrix) -> Block:
         return self if data is self.data else replace(self, data=data)
 
     @property
@@ -53,7 +53,7 @@ class Block:
     def feature(self, column: int) -> int:
         return int(column if self.columns is None else self.columns[column])
 
-    def take(self, rows: slice | Array) -> "Block":
+    def take(self, rows: slice | Array) -> Block:
         if isinstance(rows, slice):
             numbers, skipped = self.rows[rows], rows.start
         else:
@@ -66,7 +66,7 @@ class Block:
             sides={name: values[rows] for name, values in self.sides.items()},
         )
 
-    def dense_pieces(self) -> Iterator["Block"]:
+    def dense_pieces(self) -> Iterator[Block]:
         """The block itself if it is dense, else a few filled-in rows at a time."""
         if is_dense(self.data):
             yield self
@@ -91,7 +91,7 @@ class Block:
 
 
 # Closed, and not left to a traceback, since it may hold files open.
-Blocks: TypeAlias = Generator[Block, None, None]
+type Blocks = Generator[Block]
 
 
 def is_dense(data: Matrix) -> bool:

@@ -44,7 +44,7 @@ class Calls:
     compiled: bool
 
     @classmethod
-    def of(cls, packed: Array, width: int, values: Array, compiled: bool) -> "Calls":
+    def of(cls, packed: Array, width: int, values: Array, compiled: bool) -> Calls:
         words = np.zeros((len(packed), 8 * ceil_div(width, WORD_CALLS)), np.uint8)
         words[:, : packed.shape[1]] = packed
         if width % 4:
@@ -59,10 +59,10 @@ class Calls:
     def dtype(self) -> np.dtype:
         return self.values.dtype
 
-    def __getitem__(self, rows: slice | Array) -> "Calls":
+    def __getitem__(self, rows: slice | Array) -> Calls:
         return replace(self, packed=self.packed[rows], values=self.values[rows])
 
-    def take(self, columns: Array, axis: int = 1) -> "Calls":
+    def take(self, columns: Array, axis: int = 1) -> Calls:
         if not self.compiled:
             packed = pack(unpack(self.packed).take(columns, axis=1))
         else:

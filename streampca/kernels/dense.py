@@ -46,7 +46,7 @@ class Rounding(NamedTuple):
     has added to the diagonal."""
 
     limits: Array
-    rng: "np.random.Generator"
+    rng: np.random.Generator
     record: Array
 
 

@@ -68,7 +68,7 @@ class Terms(NamedTuple):
     covariates: Array
 
     @classmethod
-    def of(cls, block: Block) -> "Terms":
+    def of(cls, block: Block) -> Terms:
         codes = block.sides.get("groups", np.zeros(len(block), np.intp))
         groups, places = np.unique(codes, return_inverse=True)
         return cls(groups, places, block.sides.get("covariates", np.zeros((len(block), 0))))
@@ -134,7 +134,7 @@ class Effects:
         """The degrees of freedom that they take."""
         return len(self.offsets) + len(self.slopes)
 
-    def changed(self, change: Callable[[Array], Array]) -> "Effects":
+    def changed(self, change: Callable[[Array], Array]) -> Effects:
         """With each array over the features put through a function."""
         names = ("shift", "offsets", "slopes", "explained")
         return replace(self, **{name: change(getattr(self, name)) for name in names})

@@ -64,7 +64,7 @@ class Subspace:
     noise: float = 0.0
 
     @classmethod
-    def empty(cls, capacity: int, width: int) -> "Subspace":
+    def empty(cls, capacity: int, width: int) -> Subspace:
         basis = np.zeros((capacity, width))
         return cls(basis, np.zeros((capacity, capacity)), np.zeros((0, width)))
 

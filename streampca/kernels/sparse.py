@@ -5,7 +5,7 @@ that is stored in most rows. Those few are filled in and centred first, and the 
 """
 
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ..errors import ReadError
 from .dense import THREAD_WORK, Groups, exact_float, read_only, weights_or_ones
 from .workspace import Array, Workspace
 
-Csr: TypeAlias = Any  # scipy.sparse.csr_array, which costs 0.1 s to import
+type Csr = Any  # scipy.sparse.csr_array, which costs 0.1 s to import
 
 SLAB_ENTRIES = 360_000
 CACHED_BYTES = 700_000

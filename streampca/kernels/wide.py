@@ -1,7 +1,6 @@
 """Arithmetic on a few very long rows, by strips of columns that stay in cache."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 
@@ -10,12 +9,11 @@ from .dense import Groups
 from .ops import ops_for
 from .workspace import Array, Workspace, aligned
 
-T = TypeVar("T")
 STRIP_COLUMNS = 512
 THREAD_VALUES = 200_000  # that repay a thread
 
 
-def _by_strips(
+def _by_strips[T](
     rows: Array, space: Workspace, work: Callable[[Workspace, list[slice]], T]
 ) -> list[T]:
     """Each thread works on its own strips. BLAS has threads of its own, and prefers one strip."""

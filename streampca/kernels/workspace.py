@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,7 +15,6 @@ from numpy.typing import DTypeLike
 from .processor import vector_bytes
 
 Array = np.ndarray
-T = TypeVar("T")
 CACHE_LINE = 64
 MAPPED_BYTES = 2**22
 
@@ -75,7 +73,7 @@ class Workspace:
         return self.compiled and bool(vector_bytes())
 
     @property
-    def inner(self) -> "Workspace":
+    def inner(self) -> Workspace:
         """Separate buffers, for work on values that lie in these."""
         inner = self._inner = self._inner or Workspace()
         inner.threads, inner.compiled, inner.seed = self.threads, self.compiled, self.seed
@@ -85,12 +83,12 @@ class Workspace:
         """An array with arbitrary contents, valid until `name` is asked for again."""
         try:
             return np.ndarray(shape, dtype, self._buffers[name])
-        except (KeyError, TypeError):  # there is none yet, or it is too small
+        except KeyError, TypeError:  # there is none yet, or it is too small
             self._buffers.pop(name, None)
         self._buffers[name] = _returnable(math.prod(shape) * np.dtype(dtype).itemsize)
         return np.ndarray(shape, dtype, self._buffers[name])
 
-    def share(self, work: Callable[["Workspace", int, int], T], most: int) -> list[T]:
+    def share[T](self, work: Callable[[Workspace, int, int], T], most: int) -> list[T]:
         """Call `work(workspace, member, members)` on each of at most `most` threads."""
         members = max(1, min(self.threads, most))
         if members == 1:

@@ -37,7 +37,7 @@ def unshared(options: ModelOptions) -> ModelOptions:
 
 
 def _option(name: str) -> property:
-    def refuse(self: "Attributes", value: object) -> None:
+    def refuse(self: Attributes, value: object) -> None:
         raise OptionError(f"{name} is fixed once a model is made; make a new StreamingPCA")
 
     return property(
@@ -46,7 +46,7 @@ def _option(name: str) -> property:
 
 
 def _result(name: str, doc: str) -> Any:
-    def get(self: "Attributes") -> object:
+    def get(self: Attributes) -> object:
         value = getattr(self._model, name)
         return read_only(value) if isinstance(value, np.ndarray) else value
 

@@ -221,7 +221,7 @@ def is_model_file(path: Path) -> bool:
             return head.startswith(f"{FORMAT} ".encode())
         with h5py.File(path, "r") as file:
             return all(name in file.attrs for name in ("format", "format_version", "input_epsilon"))
-    except (OSError, KeyError, RuntimeError):
+    except OSError, KeyError, RuntimeError:
         return False
 
 

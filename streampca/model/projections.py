@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,14 +15,13 @@ from ..options import ModelOptions
 from .results import Model
 
 Array = np.ndarray
-T = TypeVar("T")
 
 FAR_CENTRE = 100  # standard deviations; a nearer centre may be subtracted after the product
 SCORE_ERROR = 1e-5  # of the first score's standard deviation
 SHORT_SUM_ERROR = 1e-6  # in float32, of the product of its two factors' lengths
 
 
-def _kept_with_model(make: Callable[..., T]) -> Callable[..., T]:
+def _kept_with_model[T](make: Callable[..., T]) -> Callable[..., T]:
     """A model never changes, and setting a function up would outweigh applying it to a few rows."""
     kept: WeakKeyDictionary[Model, T] = WeakKeyDictionary()
     return lambda model, *rest: kept.get(model) or kept.setdefault(model, make(model, *rest))

@@ -75,7 +75,7 @@ def _fix_signs(components: Array) -> None:
         some += 0.0  # no negative zeros
 
 
-def rounding_variance(scaling: "Scaling | Model", epsilon: float) -> Array:
+def rounding_variance(scaling: Scaling | Model, epsilon: float) -> Array:
     """Per feature, a few times the variance that rounding to the input's dtype adds."""
     size = scaling.mean**2 + scaling.var + (scaling.effects.shift**2 if scaling.effects else 0)
     arithmetic = 4 * min(epsilon, 2.0**-23) ** 2 * scaling.var
@@ -119,7 +119,7 @@ class Model:
         epsilon: float,
         passes: float,
         absent_chunks: int,
-    ) -> "Model":
+    ) -> Model:
         count = wanted(spectrum.values, options, scaling)
         divisor, available = scaling.divisor, scaling.available
         known = np.maximum(spectrum.values[:available], 0)
@@ -172,7 +172,7 @@ class Model:
         """How many components there are in all."""
         return min(self.n_samples_seen, int(np.count_nonzero(self.feature_mask)))
 
-    def leading(self, count: int, whiten: bool, epsilon: float) -> "Model":
+    def leading(self, count: int, whiten: bool, epsilon: float) -> Model:
         """The model of the first few components."""
         components, variances = self.components[:count], self.explained_variance[:count]
         whitening, noise = np.ones(count), self.noise_variance

@@ -15,7 +15,8 @@ from ..passes.budgets import Demand, choose_budget
 from ..passes.machine import Machine
 from ..passes.medians import TOTAL_BYTES, Totals, median_total, row_totals, with_medians
 from ..passes.progress import Progress
-from ..passes.runner import F, Runner
+from ..passes.runner import Runner
+from ..passes.tasks import Fold
 from ..solvers.job import SWEEP, VECTOR_BYTES
 from ..solvers.planning import check_width
 from ..sources.designs import group_codes
@@ -67,7 +68,7 @@ class _Survey:
         scan.steps.preprocess = with_medians(scan, self.runner)
         return scan
 
-    def fold(self, scan: RowScan, make: Callable[[], F], scratch: int = 0) -> F:
+    def fold[F: Fold](self, scan: RowScan, make: Callable[[], F], scratch: int = 0) -> F:
         width, machine = self.source.shape[1], self.runner.machine
         state = 16 * len(self.places) * width
         seconds = 6 * SWEEP * self.source.stored_values

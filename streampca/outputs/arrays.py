@@ -115,7 +115,7 @@ def zarr_array(target: Target) -> Iterator[Sink]:
         fill_value=np.nan, chunk_key_encoding={"name": "default", "separator": "."}, zarr_format=3,
         dimension_names=layout.dims if named else None, attributes=dict(layout.description.attrs),
     )  # fmt: skip
-    grid = tuple(map(ceil_div, layout.made_shape, chunks))
+    grid = tuple(map(ceil_div, layout.made_shape, chunks, strict=True))
     yield ZarrSink(target.draft, math.prod(chunk), period, grid, order, dtype.newbyteorder("<"))
 
 

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 
 def contiguous_dataset(
-    file: "h5py.File", name: str, shape: tuple[int, ...], dtype: np.dtype
-) -> tuple["h5py.Dataset", int]:
+    file: h5py.File, name: str, shape: tuple[int, ...], dtype: np.dtype
+) -> tuple[h5py.Dataset, int]:
     """A dataset whose values can be written at the given offset, once the file is closed."""
     import h5py
 

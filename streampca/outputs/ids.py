@@ -32,7 +32,7 @@ def _loaded(coordinate: Coordinate) -> pa.Array:
         return pa.array(values)
     try:
         return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError):
+    except pa.ArrowException, OverflowError:
         return pa.array([None if each is None else str(each) for each in values], pa.string())
 
 

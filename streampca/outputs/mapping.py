@@ -185,7 +185,7 @@ class Output:
     @classmethod
     def of(
         cls, out: PathLike | None, overwrite: bool, data: Source | Batches, labeled: bool = False
-    ) -> "Output | None":
+    ) -> Output | None:
         if out is None:
             return None
         path = local_path(out, "out")

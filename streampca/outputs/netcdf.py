@@ -37,12 +37,12 @@ def _legal_names(labels: Labels, variable: str) -> tuple[dict[str, str], str]:
     return names, legal(variable, True)
 
 
-def _set_text(item: "h5py.HLObject", attrs: Mapping[str, str]) -> None:
+def _set_text(item: h5py.HLObject, attrs: Mapping[str, str]) -> None:
     """As NetCDF's characters, which more programs read than its strings."""
     item.attrs.update({key: np.bytes_(text.encode()) for key, text in attrs.items() if text})
 
 
-def _add_coordinate(file: "h5py.File", name: str, coordinate: Coordinate) -> "h5py.Dataset":
+def _add_coordinate(file: h5py.File, name: str, coordinate: Coordinate) -> h5py.Dataset:
     import h5py
 
     values, attrs, has_gaps = coordinate.load(), dict(coordinate.attrs), False

@@ -18,12 +18,13 @@ from ..summaries.moments import Moments, Variances
 from ..summaries.statistics import Statistics
 from .budgets import Demand, choose_budget
 from .layouts import has_packed_calls, without_values
-from .runner import F, Runner
+from .runner import Runner
+from .tasks import Fold
 
 SECONDS_PER_CALL = 1e-9
 
 
-def _fold(
+def _fold[F: Fold](
     runner: Runner, scan: RowScan, columns: Array | None, make: Callable[[], F], demand: Demand
 ) -> F | None:
     """None if the pass does not fit in memory, in which case one by rows may."""

@@ -50,7 +50,7 @@ class Checkpoint:
             yield
         except StreamPCAError:
             raise
-        except (OSError, KeyError, TypeError, ValueError, RuntimeError):
+        except OSError, KeyError, TypeError, ValueError, RuntimeError:
             raise ReadError(
                 f"{self.path} is not a streampca checkpoint, or is damaged; "
                 "give another path, or remove it, to start afresh"

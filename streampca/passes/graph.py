@@ -80,7 +80,7 @@ def run_on_threads(work: Work, spans: Sequence[Span], advance: Callable[[int], N
 
 
 def run_on_cluster(
-    client: "Client", work: Work, spans: Sequence[Span], advance: Callable[[int], None]
+    client: Client, work: Work, spans: Sequence[Span], advance: Callable[[int], None]
 ) -> Result:
     from distributed import as_completed
 

@@ -64,13 +64,13 @@ class Machine:
 
     memory: int
     cores: int
-    client: "Client | None" = None
+    client: Client | None = None
     worker_memory: int = 0
     worker_threads: int = 0  # of the worker with the least memory for each
     total_threads: int = 0
 
     @classmethod
-    def of(cls, run: RunOptions, portable: bool) -> "Machine":
+    def of(cls, run: RunOptions, portable: bool) -> Machine:
         """Data that only this process can reach stays on local threads."""
         memory, cores = run.memory or total_memory() // 4, run.n_jobs or usable_cores()
         client = (_active_client() if run.client is None else run.client) if portable else None
@@ -83,13 +83,13 @@ class Machine:
         return cls(memory, cores, client, ceiling, threads, sum(count for _, count in limits))
 
 
-def _worker_limits(client: "Client") -> list[tuple[int, int]]:
+def _worker_limits(client: Client) -> list[tuple[int, int]]:
     """Each worker's memory and threads."""
     workers = client.scheduler_info(n_workers=-1)["workers"].values()
     return [(each["memory_limit"] or total_memory(), each["nthreads"]) for each in workers]
 
 
-def _awaited_limits(client: "Client") -> list[tuple[int, int]]:
+def _awaited_limits(client: Client) -> list[tuple[int, int]]:
     """An adaptive cluster starts a worker only once it has a task."""
     task = client.submit(int, pure=False)
     try:
@@ -100,7 +100,7 @@ def _awaited_limits(client: "Client") -> list[tuple[int, int]]:
         task.cancel()
 
 
-def _active_client() -> "Client | None":
+def _active_client() -> Client | None:
     if "distributed" not in sys.modules:
         return None
     import distributed

@@ -48,7 +48,7 @@ class Progress:
                 self._last = done, total
                 self._report(*self._last)
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> Progress:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:

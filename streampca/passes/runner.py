@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..errors import ReadError
@@ -18,7 +18,6 @@ from .machine import Machine
 from .progress import Progress
 from .tasks import Budget, Cache, Fold, Result, Work
 
-F = TypeVar("F", bound=Fold)
 Scan = RowScan | FeatureScan
 
 ROUNDS = 16  # of a checkpointed pass, unless that would make them too short or too long
@@ -132,7 +131,7 @@ class Runner:
             self._cache = Cache(scan, budget.cache_bytes // budget.spans)
         return self._cache
 
-    def fold(self, name: str, scan: Scan, make: Callable[[], F], budget: Budget) -> F:
+    def fold[F: Fold](self, name: str, scan: Scan, make: Callable[[], F], budget: Budget) -> F:
         """One pass. With a checkpoint, `name` is where its progress is kept."""
         work = Work(scan, make, budget, cache=self._cache_for(scan, budget))
         (start, stop), rows = _extent(scan), scan.sources[0].shape[0] or 0
@@ -156,7 +155,9 @@ class Runner:
         self.tally.absent_chunks = max(self.tally.absent_chunks, done.tally.absent_chunks)
         return done.fold
 
-    def sample(self, scan: RowScan, make: Callable[[], F], budget: Budget, share: float) -> F:
+    def sample[F: Fold](
+        self, scan: RowScan, make: Callable[[], F], budget: Budget, share: float
+    ) -> F:
         """A fold over about `share` of the rows, spread over the whole source."""
         pieces = cut(scan, scan.source.extent, round(max(4, 2 * budget.lanes) / share))
         step = round(1 / share)

@@ -127,7 +127,7 @@ def merge(first: Result, second: Result) -> Result:
 
 
 @contextmanager
-def _on_worker() -> Iterator["Worker"]:
+def _on_worker() -> Iterator[Worker]:
     """A worker runs a task on each of its threads, so each gets one BLAS thread."""
     from distributed import get_worker
 

@@ -29,7 +29,7 @@ class Canvas:
         """(planes, y, x): the flat position in the grid of every pixel, or BLANK."""
         return np.where(self.cells == BLANK, BLANK, self.offsets[:, None, None] + self.cells)
 
-    def within(self, pixels: int) -> "Canvas":
+    def within(self, pixels: int) -> Canvas:
         """With rows and columns left out evenly, until the planes have about so many pixels."""
         each = max(1, pixels // len(self.offsets))
         shorter = min(*self.cells.shape, math.isqrt(each))

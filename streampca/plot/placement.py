@@ -32,7 +32,7 @@ class Placement:
         """The value at each position, with NaN in the holes."""
         return np.where(self.indices == BLANK, np.nan, values[self.indices])
 
-    def every(self, step: int) -> "Placement":
+    def every(self, step: int) -> Placement:
         return replace(self, positions=self.positions[::step], indices=self.indices[::step])
 
 

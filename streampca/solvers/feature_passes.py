@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -21,7 +20,6 @@ from .job import Job
 from .scaling import Scaling, check_size
 
 Array = np.ndarray
-T = TypeVar("T")
 
 
 def _samples_kept(job: Job, known: Scaling) -> Array:
@@ -104,7 +102,7 @@ class FeaturePasses:
         return singular**2, vectors, scaling
 
 
-def by_features(
+def by_features[T](
     job: Job, transposed: Source | None, limits: Limits, solve: Callable[[FeaturePasses], T]
 ) -> T:
     """Solve, and begin again if there are gaps that a block cannot settle by itself."""

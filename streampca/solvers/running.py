@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import fields
-from typing import TypeVar
 
 import numpy as np
 
@@ -27,8 +26,6 @@ from .job import Job, Problem, RivalIsFaster, Solution
 from .planning import SOLVERS, check_width, choose, rival_of
 from .scaling import check_size
 from .schema import SCHEMA
-
-T = TypeVar("T")
 
 
 def define_problem(
@@ -107,7 +104,7 @@ def solve_as_planned(job: Job) -> Solution:
     return SOLVERS[rival.solver].solve(job)
 
 
-def _solve_with_gaps(job: Job, solve: Callable[[Job], T]) -> T:
+def _solve_with_gaps[T](job: Job, solve: Callable[[Job], T]) -> T:
     """Filling gaps takes a pass for the means, which is made only once a gap is met."""
 
     def attempt() -> T:
@@ -125,7 +122,7 @@ def _solve_with_gaps(job: Job, solve: Callable[[Job], T]) -> T:
     return attempt()
 
 
-def run_job(
+def run_job[T](
     problem: Problem, run: RunOptions, solve: Callable[[Job], T], solver: str | None = None
 ) -> tuple[T, Job]:
     """Plan, and make the passes. A resumed fit keeps the solver that it began with."""

@@ -90,9 +90,9 @@ class Scaling:
         data: Accumulator,
         options: ModelOptions,
         factor: Array | None,
-        unclipped: "Scaling | None" = None,
+        unclipped: Scaling | None = None,
         effects: Effects | None = None,
-    ) -> "Scaling":
+    ) -> Scaling:
         moments = data.summary.moments.recentred()
         used = data.used if data.rows else np.zeros(0, bool)
         weight, divisor = float(moments.weight), float(moments.divisor(options.ddof))
@@ -166,7 +166,7 @@ class Scaling:
                 "the values are so large that their squares overflow float64; rescale the data"
             )
 
-    def check_same_data(self, later: "Scaling", name: str) -> None:
+    def check_same_data(self, later: Scaling, name: str) -> None:
         """Two passes must have seen the same rows, whatever the files' time stamps say."""
         same = self.rows == later.rows and np.array_equal(self.used, later.used)
         if same and (self.bounds is None or later.bounds is None):

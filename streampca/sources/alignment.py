@@ -91,10 +91,10 @@ def _lookup(
     """The position along one axis for each of the target's cells; None if it has no labels."""
     if not own or len(own) != len(theirs):
         return None
-    mine, wanted = zip(*map(comparable, own, theirs), strict=True)
-    spread = np.broadcast_arrays(*map(target.spread, wanted, theirs))
+    mine, wanted = zip(*map(comparable, own, theirs, strict=True), strict=True)
+    spread = np.broadcast_arrays(*map(target.spread, wanted, theirs, strict=True))
     wanted = tuple(keys.ravel() for keys in spread)
-    if any(map(unlike, mine, wanted)):
+    if any(map(unlike, mine, wanted, strict=True)):
         if _is_count(mine[0]) or _is_count(wanted[0]):
             return None
         raise DataError(
@@ -102,7 +102,7 @@ def _lookup(
             + BY_POSITION
         )
     same_size = len(mine[0]) == len(wanted[0])
-    if same_size and all(at is None for at in map(first_difference, mine, wanted)):
+    if same_size and all(at is None for at in map(first_difference, mine, wanted, strict=True)):
         return np.arange(len(mine[0])).reshape(spread[0].shape)
     key = (*own, *(keys.dtype for keys in mine))
     indexes[key] = indexes.get(key) or _Index(mine)
@@ -180,7 +180,7 @@ class Follower:
         if len(self.labels.dims) != 1 or len(part.dims) != 1 or rows.stop > self.size:
             return False
         own, theirs = self.labels.index(self.labels.dims[0]), part.index(part.dims[0])
-        pairs = map(comparable, own, theirs)
+        pairs = map(comparable, own, theirs, strict=True)
         return 0 < len(own) == len(theirs) and all(
             not unlike(a, b) and first_difference(a[rows.start : rows.stop], b) is None
             for a, b in pairs

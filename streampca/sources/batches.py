@@ -70,7 +70,7 @@ class Batches:
     choices: tuple[object, ...] = ()  # each `samples`, counted along what the last one left
     chooser: Chooser | None = None  # which knows at the end whether `sel` found all its labels
 
-    def reopened(self, opener: Opener, options: ReadOptions) -> "Batches":
+    def reopened(self, opener: Opener, options: ReadOptions) -> Batches:
         """The same batches, with further options."""
         more = () if options.samples is None else (options.samples,)
         joint = replace(replace(self.options, **options.given()), samples=None)

@@ -93,7 +93,7 @@ def _numbers(values: Array, label: str) -> Array:
     try:
         if not any(isinstance(each, str) for each in values.flat[:100]):
             return values.astype(np.float64, copy=False)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pass
     raise DataError(
         f"the covariate{label and f' {label!r}'} holds no numbers or times, but values such as "

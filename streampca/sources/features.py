@@ -111,14 +111,14 @@ class Features:
     preprocess: tuple[Step, ...] = ()  # in place of the option, once a fit has found its medians
 
     @classmethod
-    def of(cls, source: Source, choice: Data, factor: Data) -> "Features":
+    def of(cls, source: Source, choice: Data, factor: Data) -> Features:
         features = cls(source.features.loaded())
         if choice is not None:
             chosen = _chosen(choice, source, features.labels)
             features.chosen = chosen if len(chosen) < features.total else None
         return features if factor is None else features.with_factor(factor)
 
-    def with_factor(self, factor: Data) -> "Features":
+    def with_factor(self, factor: Data) -> Features:
         if factor is None:
             return replace(self, factor=None)
         if isinstance(factor, str) and factor == "coslat":
@@ -243,7 +243,7 @@ class Features:
         shaped = Labelled(values.reshape(self.labels.shape), self.labels)
         return shaped if self.labels.coords else values
 
-    def difference(self, other: "Features") -> str | None:
+    def difference(self, other: Features) -> str | None:
         if difference := self.labels.difference(other.labels):
             return f"features: they have {difference}"
         if difference := self.labels.other_quantity(other.labels):

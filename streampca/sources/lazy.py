@@ -64,7 +64,7 @@ class LazySource(Source):
     def sample_shape(self) -> tuple[int | None, ...]:
         return (None,) if self.stored_rows is None else super().sample_shape
 
-    def counted(self) -> "LazySource":
+    def counted(self) -> LazySource:
         """With a known length, which takes a pass if it is not."""
         if self.stored_rows is not None:
             return self

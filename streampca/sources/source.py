@@ -132,7 +132,7 @@ class Source(ABC):
         columns = "".join(f"\n{role:<8} {names}" for role, names in shown.items())
         return f"<streampca.Source {self.name}: {rows} × {width} {kind}{self.dtype}{columns}>"
 
-    def select(self, samples: object) -> "Source":
+    def select(self, samples: object) -> Source:
         """This source with only some of its samples.
 
         Parameters
@@ -152,7 +152,7 @@ class Source(ABC):
         in_use = self.chosen if self.order is None else self.rows_in_order()
         return self.with_rows(selection(samples, self.sample_labels, "samples", in_use))
 
-    def with_rows(self, rows: range | np.ndarray) -> "Source":
+    def with_rows(self, rows: range | np.ndarray) -> Source:
         """This source with these stored rows, in this order."""
         rising = rows.step > 0 if isinstance(rows, range) else (np.diff(rows) >= 0).all()
         if rising:
@@ -186,7 +186,7 @@ class Source(ABC):
     def graph(self) -> dict[Hashable, object]:
         return {}
 
-    def narrowed(self, columns: np.ndarray) -> "Source | None":
+    def narrowed(self, columns: np.ndarray) -> Source | None:
         """A source whose blocks have only these rising columns, if that spares any reading."""
         return None
 
@@ -227,7 +227,7 @@ class Source(ABC):
         """The most memory that `blocks` takes."""
 
     @abstractmethod
-    def transposed(self) -> "Source":
+    def transposed(self) -> Source:
         """The features of a single part as rows, with all of its samples as columns.
 
         Files that are side by side become parts that follow one another.

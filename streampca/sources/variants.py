@@ -65,15 +65,15 @@ def match(model: Labels, query: Labels, needed: Array | None = None) -> Match:
     own, theirs = _columns(model), _columns(query)
     needed = np.arange(model.size) if needed is None else needed
     flipped = np.zeros(len(needed), bool)
-    if all(map(np.array_equal, own, theirs)):
+    if all(map(np.array_equal, own, theirs, strict=True)):
         return Match(needed, flipped, "")
     names, places = defaultdict(list), defaultdict(list)
-    for column, variant in enumerate(map(Variant, *theirs)):
+    for column, variant in enumerate(map(Variant, *theirs, strict=True)):
         names[variant.name].append(column)
         places[variant.place].append(column)
     columns, taken = np.full(len(needed), -1), np.zeros(query.size, bool)
     causes = defaultdict(list)
-    for at, variant in enumerate(map(Variant, *(each[needed] for each in own))):
+    for at, variant in enumerate(map(Variant, *(each[needed] for each in own), strict=True)):
         named = [] if variant.name in UNKNOWN else names.get(variant.name, [])
         placed = places.get(variant.place, []) if variant.position > 0 else []
         flips = {c: _is_flipped(variant, theirs[3][c], theirs[4][c]) for c in named or placed}

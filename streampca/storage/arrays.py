@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar, cast
+from typing import cast
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from ..sizes import round_up
 from .checksums import Checksums
 from .locations import Location, Stamp
 
-T = TypeVar("T")
 Box = tuple[slice, ...]
 Fill = float | np.generic  # the value that an absent chunk reads as
 Boundaries = Sequence[int]  # the chunk boundaries along one axis, from 0 to the size or beyond
@@ -36,7 +35,7 @@ class ReadCounts:
     absent_chunks: int = 0
     checksums: Checksums | None = None  # unless the pass is compared with no other
 
-    def add(self, other: "ReadCounts") -> None:
+    def add(self, other: ReadCounts) -> None:
         self.values += other.values
         self.absent_chunks += other.absent_chunks
         if self.checksums and other.checksums:
@@ -52,7 +51,7 @@ class Session(ExitStack):
         self.tally = tally or ReadCounts()
         self._kept: dict[object, object] = {}
 
-    def keep(self, key: object, make: Callable[[], T]) -> T:
+    def keep[T](self, key: object, make: Callable[[], T]) -> T:
         if key not in self._kept:
             self._kept[key] = make()
         return cast(T, self._kept[key])
@@ -105,7 +104,7 @@ class StoredArray(ABC):
     seconds_per_byte = 2e-10  # a rough cost of reading and decoding, for the planner
     index_bytes = 0  # held in this description
 
-    def twin_finder(self, size: int) -> "TwinFinder | None":
+    def twin_finder(self, size: int) -> TwinFinder | None:
         """What recognises files that differ from this one, of `size` bytes, in the values alone."""
         return None
 
@@ -133,7 +132,7 @@ class StoredArray(ABC):
         self.remote, self.portable = location.remote, location.portable
         self.token = int.from_bytes(os.urandom(7))
 
-    def inherit_from(self, arrays: Sequence["StoredArray"]) -> None:
+    def inherit_from(self, arrays: Sequence[StoredArray]) -> None:
         """Take over the properties of the arrays that this one is made from."""
         self.stamps = [*self.stamps, *(stamp for array in arrays for stamp in array.stamps)]
         self.linked = [*self.linked, *(stamp for array in arrays for stamp in array.linked)]
@@ -157,14 +156,14 @@ class StoredArray(ABC):
 
     def touched(self, box: Box) -> int:
         """How many values lie in the cells of `grid` that a box touches."""
-        along = map(cells, self.grid, box)
+        along = map(cells, self.grid, box, strict=True)
         return math.prod(
             min(boundaries[touched.stop], size) - boundaries[touched.start]
             for boundaries, touched, size in zip(self.grid, along, self.shape, strict=True)
         )
 
     def chunks_in(self, box: Box) -> Iterator[tuple[int, ...]]:
-        return itertools.product(*map(cells, self.chunk_grid, box))
+        return itertools.product(*map(cells, self.chunk_grid, box, strict=True))
 
     def fingerprint(self) -> Iterator[object]:
         """What changes when the values do."""

@@ -92,7 +92,7 @@ def replacing(target: Path, durable: bool = False) -> Iterator[Path]:
 
 
 @contextmanager
-def new_hdf5(path: Path, user_block: int = 0, track_order: bool = False) -> Iterator["h5py.File"]:
+def new_hdf5(path: Path, user_block: int = 0, track_order: bool = False) -> Iterator[h5py.File]:
     """Written through a Python file, so that a full disk is a plain `OSError`."""
     import h5py
 

@@ -42,7 +42,7 @@ class Checksums:
         if len(self.by_place) > 2 * MOST_KEPT:
             self.by_place = {key: self.by_place[key] for key in sorted(self.by_place)[:MOST_KEPT]}
 
-    def add(self, other: "Checksums") -> None:
+    def add(self, other: Checksums) -> None:
         self.place_sum += other.place_sum
         self.content_sum += other.content_sum
         self.changed |= other.changed or any(

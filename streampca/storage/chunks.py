@@ -249,7 +249,7 @@ class ChunkedArray(LocatedChunks):
         return band
 
     def read_bytes(self, size: Sequence[int], threads: int) -> int:
-        count = math.prod(map(ceil_div, size, self.chunk_shape))
+        count = math.prod(map(ceil_div, size, self.chunk_shape, strict=True))
         chunk = self.chunk_bytes
         if self.sliced:
             chunk = chunk * min(size[0], self.chunk_shape[0]) // self.chunk_shape[0]

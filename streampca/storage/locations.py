@@ -37,7 +37,7 @@ class Location(ABC):
         """For messages: free of credentials."""
 
     @abstractmethod
-    def child(self, key: str) -> "Location": ...
+    def child(self, key: str) -> Location: ...
 
     @abstractmethod
     def read(
@@ -90,7 +90,7 @@ class LocalLocation(Location):
     def name(self) -> str:
         return self.path
 
-    def child(self, key: str) -> "LocalLocation":
+    def child(self, key: str) -> LocalLocation:
         return LocalLocation(f"{self.path}/{key}")
 
     def _failure(self, error: OSError) -> OSError:
@@ -169,7 +169,7 @@ class ZipLocation(Location):
     key: str = ""
 
     @classmethod
-    def of(cls, archive: Location, file: str | BinaryIO, markers: Sequence[str]) -> "ZipLocation":
+    def of(cls, archive: Location, file: str | BinaryIO, markers: Sequence[str]) -> ZipLocation:
         """The innermost folder that holds every member whose base name is one of `markers`."""
         try:
             with zipfile.ZipFile(file) as opened:
@@ -199,7 +199,7 @@ class ZipLocation(Location):
     def name(self) -> str:
         return f"{self.archive.name}/{self.key}".rstrip("/")
 
-    def child(self, key: str) -> "ZipLocation":
+    def child(self, key: str) -> ZipLocation:
         return replace(self, key=f"{self.key}/{key}".lstrip("/"))
 
     def exists(self) -> bool:

@@ -90,6 +90,6 @@ def open_netcdf3(location: Location) -> Node:
             return _parse(location, _Header(location.read(0, size).tobytes()))
         except EOFError:
             continue
-        except (IndexError, TypeError):
+        except IndexError, TypeError:
             break
     raise ReadError(f"{location.name} has a truncated or damaged NetCDF-3 header")

@@ -33,7 +33,7 @@ class Node(ABC):
     def keys(self) -> list[str]:
         return []
 
-    def child(self, key: str) -> "Node | None":
+    def child(self, key: str) -> Node | None:
         return None
 
     def array(self) -> StoredArray:
@@ -69,16 +69,16 @@ class Node(ABC):
         """An attribute as text, or "" if there is none."""
         return " ".join(self.texts(name))
 
-    def get(self, path: str) -> "Node | None":
+    def get(self, path: str) -> Node | None:
         node: Node | None = self
         for key in filter(None, path.split("/")):
             node = node.child(key) if node else None
         return node
 
-    def children(self) -> Iterator["Node"]:
+    def children(self) -> Iterator[Node]:
         return filter(None, map(self.child, self.keys()))
 
-    def walk(self, depth: int = 12) -> Iterator["Node"]:
+    def walk(self, depth: int = 12) -> Iterator[Node]:
         """This node and all below it. The depth limit ends cycles of links."""
         yield self
         for key in self.keys() if depth else ():

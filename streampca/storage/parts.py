@@ -76,11 +76,11 @@ class Part(ABC):
     sparse = False
 
     @property
-    def inner(self) -> Sequence["Part"]:
+    def inner(self) -> Sequence[Part]:
         """The parts that this one is made from. One that has none says what its `arrays` are."""
         return ()
 
-    def layers(self) -> Iterator["Part"]:
+    def layers(self) -> Iterator[Part]:
         """This part and all those within it."""
         yield self
         for part in self.inner:
@@ -107,7 +107,7 @@ class Part(ABC):
     def edges(self) -> Edges: ...
 
     @abstractmethod
-    def transposed(self, chosen: Rows | None = None) -> "Part":
+    def transposed(self, chosen: Rows | None = None) -> Part:
         """`chosen` are the rows in use, which become columns."""
 
     @abstractmethod
@@ -166,7 +166,7 @@ def _runs(shape: Sequence[int], box: Box) -> Iterator[tuple[int, int]]:
         return
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     for index in itertools.product(*(range(part.start, part.stop) for part in box[:-1])):
-        offset = sum(map(operator.mul, index, strides))
+        offset = sum(map(operator.mul, index, strides, strict=True))
         yield offset + box[-1].start, offset + box[-1].stop
 
 

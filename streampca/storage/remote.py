@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from email.utils import mktime_tz, parsedate_tz
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO
 from urllib.parse import unquote
 
 import numpy as np
@@ -22,7 +22,6 @@ from .locations import Bytes, LocalLocation, Location, Stamp
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem as FileSystem
 
-T = TypeVar("T")
 
 REQUESTS_IN_FLIGHT = 32
 REQUEST_BYTES = 4 * 2**20
@@ -76,7 +75,7 @@ def _asked_pause(error: BaseException) -> float:
     return float(asked) if asked.isdecimal() else 0
 
 
-def _origin(system: "FileSystem") -> "FileSystem":
+def _origin(system: FileSystem) -> FileSystem:
     """The file system behind any caches, which garble sizes and take failures for absence."""
     from fsspec.implementations.cached import CachingFileSystem
 
@@ -134,7 +133,7 @@ class RemoteLocation(Location):
         end = next(at for at, link in enumerate(links, 1) if "://" in link)
         return "::".join(links[:end]), "::" * (end < len(links)), "::".join(links[end:])
 
-    def child(self, key: str) -> "RemoteLocation":
+    def child(self, key: str) -> RemoteLocation:
         base, mark, query = self._around_query()
         return replace(self, url=f"{base.removesuffix('/')}/{key}{mark}{query}")
 
@@ -163,7 +162,7 @@ class RemoteLocation(Location):
             return _with_defaults(protocol, self.options)
         return {**self.options, protocol: _with_defaults(protocol, self.options.get(protocol, {}))}
 
-    def _request(self, call: Callable[["FileSystem", str], T]) -> T:
+    def _request[T](self, call: Callable[[FileSystem, str], T]) -> T:
         """`call(filesystem, path)`, tried again while it fails in a way that may pass."""
         try:
             import tenacity
@@ -207,7 +206,7 @@ class RemoteLocation(Location):
         end = None if size is None or start < 0 else start + size
         limits = {"start": start, "end": end} if start or end else {}
 
-        def fetch(system: "FileSystem", path: str) -> bytes:
+        def fetch(system: FileSystem, path: str) -> bytes:
             try:
                 with _DOWNLOADS[hash(path) % len(_DOWNLOADS)] if chained else nullcontext():
                     return system.cat_file(path, **limits)
@@ -242,7 +241,7 @@ class RemoteLocation(Location):
     def children(self) -> list[str]:
         return sorted(self._listing())
 
-    def glob(self) -> list["RemoteLocation"]:
+    def glob(self) -> list[RemoteLocation]:
         """The matches, or this location itself if it has no wildcard.
 
         fsspec's own would pass over a folder that it failed to list, and so lose its files.
@@ -255,7 +254,7 @@ class RemoteLocation(Location):
         root = replace(self, url="/".join([*parts[:first], ""]) + mark + query)
         return list({found.url: found for found in root._matches(parts[first:])}.values())
 
-    def _matches(self, parts: Sequence[str]) -> Iterator["RemoteLocation"]:
+    def _matches(self, parts: Sequence[str]) -> Iterator[RemoteLocation]:
         pattern, rest = parts[0], parts[1:]
         try:
             listing = self._listing()

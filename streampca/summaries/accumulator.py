@@ -55,7 +55,7 @@ class Accumulator:
         self._held, self._held_weights, self._count = unset(), unset(), 0
         self._capacity, self._complete, self._borrowed = 0, False, False
 
-    def draft(self) -> "Accumulator":
+    def draft(self) -> Accumulator:
         """A copy to add rows to, while this one stays as it is. Only one may be in use at a time.
 
         Most small batches are only collected, below the rows that this one counts, so the summary
@@ -233,7 +233,7 @@ class Accumulator:
         self._own_summary().finish(space)
         self.summary.moments = self.summary.moments.recentred()
 
-    def finished(self, name: str | None = None) -> "Accumulator":
+    def finished(self, name: str | None = None) -> Accumulator:
         """A finished copy that holds no sample, and whose rows messages call `name`.
 
         This one is left as it is, so that reading a result does not change later ones.

@@ -29,7 +29,7 @@ class Audit:
     error: Array
     probe_scale: Array
 
-    def merged(self, other: "Audit | None") -> "Audit":
+    def merged(self, other: Audit | None) -> Audit:
         if other is None:
             return self
         return Audit(self.error + other.error, np.minimum(self.probe_scale, other.probe_scale))

@@ -53,7 +53,7 @@ class Moments:
         """Of a variance: W - ddof for weights that are counts, and NumPy's rule for shares."""
         return self.weight - ddof * np.fmin(1, self.mean_weight)
 
-    def recentred(self) -> "Moments":
+    def recentred(self) -> Moments:
         """The same mean, with a shift that is no longer anyone's sample."""
         shift, remainder = exact_sum(self.shift, self.remainder)
         return Moments(shift, remainder, self.weight, self.mean_weight)
@@ -82,7 +82,7 @@ class Moments:
         self.weight = total if len(total) > 1 or np.asarray(self.weight).ndim else float(total[0])
         return spread
 
-    def pool_with(self, other: "Moments") -> Array:
+    def pool_with(self, other: Moments) -> Array:
         self.anchor(other.shift)
         mean = (other.shift - self.shift) + other.remainder
         return self.pool(Groups(np.array([other.weight]), mean[None]), other.mean_weight)
@@ -141,7 +141,7 @@ class Variances:
     def ignore(self, features: Array) -> None:
         """These features will not be used, whatever they hold."""
 
-    def continuable(self) -> "Variances":
+    def continuable(self) -> Variances:
         """This summary in the form that takes any number of further rows."""
         return self
 

@@ -26,13 +26,13 @@ class RoundingAudit:
     total: Array
     surplus: Array
 
-    def merged(self, other: "RoundingAudit | None") -> "RoundingAudit":
+    def merged(self, other: RoundingAudit | None) -> RoundingAudit:
         if other is None:
             return self
         largest = np.maximum(self.largest, other.largest)
         return RoundingAudit(largest, self.total + other.total, self.surplus + other.surplus)
 
-    def times(self, factor: float | Array, kept: Array | slice = slice(None)) -> "RoundingAudit":
+    def times(self, factor: float | Array, kept: Array | slice = slice(None)) -> RoundingAudit:
         """For weights times a number, or for features times the roots of an array."""
         return RoundingAudit(*((each * factor)[kept] for each in vars(self).values()))
 

@@ -58,7 +58,7 @@ def named_ids(names: Sequence[object], roles: Roles) -> set[str]:
 def _is_number(value: Data) -> bool:
     try:
         float(value.replace(",", ".") if isinstance(value, str) else value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
     return True
 

@@ -125,7 +125,7 @@ def emitted(result: types.Type, *parameters: types.Type | None) -> Callable[[Cal
                     return cgutils.unpack_tuple(builder, value)
                 return None if kind == types.none else value
 
-            return emit(builder, *map(unpacked, call.args, args))
+            return emit(builder, *map(unpacked, call.args, args, strict=True))
 
         @wraps(emit)  # numba reads the parameters' names
         def typed(_context: object, *given: types.Type) -> tuple[Signature, Callable]:

@@ -28,7 +28,7 @@ class Pattern:
     find: TwinFinder
 
     @classmethod
-    def of(cls, source: Source, location: Location) -> "Pattern | None":
+    def of(cls, source: Source, location: Location) -> Pattern | None:
         part, stamps = source.parts[0], source.arrays[0].stamps
         # Stored labels would go on pointing at this file.
         labelled = any(

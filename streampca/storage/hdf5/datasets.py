@@ -104,7 +104,7 @@ class Hdf5Node(Node):
     def attr(self, name: str) -> object:
         try:
             value = self.item.attrs[name] if name in self._attr_names else None
-        except (OSError, TypeError):  # PyTables writes types that h5py cannot read
+        except OSError, TypeError:  # PyTables writes types that h5py cannot read
             return None
         return None if isinstance(value, h5py.Empty) else value
 
@@ -298,7 +298,7 @@ class Hdf5Dataset(StoredArray):
         held = 2 * super().read_bytes(size, threads) + 2**23
         if not self.chunks:
             return held
-        count = math.prod(map(ceil_div, size, self.chunks))
+        count = math.prod(map(ceil_div, size, self.chunks, strict=True))
         return held + 3 * super().read_bytes(self.chunks, threads) + 6000 * count
 
 

@@ -18,7 +18,7 @@ NO_FILTERS = 2**32 - 1  # as a filter mask
 
 
 def chunk_counts(dataset: h5py.Dataset) -> list[int]:
-    return list(map(ceil_div, dataset.shape, dataset.chunks))
+    return list(map(ceil_div, dataset.shape, dataset.chunks, strict=True))
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def _renumber(dataset: h5py.Dataset, cells: np.ndarray) -> None:
         return
     try:
         dataset.id.read_direct_chunk(tuple(cells[cells[:, axis].argmax()] * dataset.chunks))
-    except (RuntimeError, OSError):
+    except RuntimeError, OSError:
         for earlier in reversed(range(axis)):
             count = ceil_div(dataset.maxshape[earlier], dataset.chunks[earlier])
             cells[:, axis], cells[:, earlier] = np.divmod(cells[:, axis], count)
@@ -109,7 +109,9 @@ class ChunkTable:
             _, data = dataset.id.read_direct_chunk(corner)
             stored = np.ndarray(dataset.chunks, dataset.dtype, data)
             try:
-                values = dataset[tuple(map(slice, corner, np.add(corner, dataset.chunks)))]
+                values = dataset[
+                    tuple(map(slice, corner, np.add(corner, dataset.chunks), strict=True))
+                ]
             except OSError:  # a filter was needed
                 return False
             return bool(values.tobytes() == stored[tuple(map(slice, values.shape))].tobytes())

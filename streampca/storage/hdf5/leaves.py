@@ -32,7 +32,7 @@ class LeafIndex:
     @classmethod
     def of(
         cls, table: ChunkTable, location: Location, size: int, chunk_bytes: int
-    ) -> "LeafIndex | None":
+    ) -> LeafIndex | None:
         """None unless reading this file's own index in this way gives what HDF5 has listed."""
         count, first = len(table.keys), int(table.entries[:, 0].min(initial=size))
         if not 0 < count <= 64 or first > MOST_OTHER_BYTES:

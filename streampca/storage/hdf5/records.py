@@ -29,7 +29,7 @@ class Record(NamedTuple):
 Schema = Mapping[str, Record]
 
 
-def write_array(group: "h5py.Group", name: str, values: np.ndarray) -> None:
+def write_array(group: h5py.Group, name: str, values: np.ndarray) -> None:
     """Booleans and times, which HDF5 lacks, are stored as integers with a `dtype` attribute."""
     import h5py
 
@@ -42,7 +42,7 @@ def write_array(group: "h5py.Group", name: str, values: np.ndarray) -> None:
         dataset.attrs["dtype"] = values.dtype.name
 
 
-def read_array(group: "h5py.Group", name: str) -> np.ndarray:
+def read_array(group: h5py.Group, name: str) -> np.ndarray:
     """The inverse of `write_array`. Only values that lie in the file itself are read."""
     import h5py
 
@@ -56,7 +56,7 @@ def read_array(group: "h5py.Group", name: str) -> np.ndarray:
     return item[...].astype(item.attrs.get("dtype", item.dtype), copy=False)
 
 
-def write(group: "h5py.Group", name: str, value: object, schema: Schema) -> None:
+def write(group: h5py.Group, name: str, value: object, schema: Schema) -> None:
     """Records and tuples become groups, arrays datasets, and the rest attributes, None apart."""
     if isinstance(value, np.ndarray):
         write_array(group, name, value)
@@ -76,7 +76,7 @@ def write(group: "h5py.Group", name: str, value: object, schema: Schema) -> None
             write(inner, stored, getattr(value, attribute), schema)
 
 
-def read_tree(group: "h5py.Group") -> dict[str, Any]:
+def read_tree(group: h5py.Group) -> dict[str, Any]:
     """A group's attributes, datasets and groups, as numbers, text, arrays and dicts."""
     import h5py
 

@@ -33,7 +33,7 @@ def user_block(path: Path) -> bytes:
 
 
 @contextmanager
-def writing_sealed(target: Path, kind: str) -> Iterator["h5py.File"]:
+def writing_sealed(target: Path, kind: str) -> Iterator[h5py.File]:
     """A new HDF5 file, which is sealed and replaces `target` if the block ends without an error."""
     with replacing(target, durable=True) as draft:
         with new_hdf5(draft, USER_BLOCK) as file:
@@ -45,7 +45,7 @@ def writing_sealed(target: Path, kind: str) -> Iterator["h5py.File"]:
 
 
 @contextmanager
-def reading_sealed(path: Path, kind: str) -> Iterator["h5py.File"]:
+def reading_sealed(path: Path, kind: str) -> Iterator[h5py.File]:
     """The open file, or a `ValueError` if its seal does not hold.
 
     Format 1 has no user block, so it begins with HDF5's signature. No few flipped bits make a

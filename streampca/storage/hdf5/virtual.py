@@ -238,7 +238,7 @@ def _uncovered(size: Sequence[int], boxes: Sequence[Box]) -> int:
     ]
     volumes = np.array(math.prod(np.ix_(*map(np.diff, edges))))
     for box in boxes:
-        volumes[tuple(slice(at.start, at.stop) for at in map(cells, edges, box))] = 0
+        volumes[tuple(slice(at.start, at.stop) for at in map(cells, edges, box, strict=True))] = 0
     return int(volumes.sum())
 
 
@@ -274,8 +274,10 @@ class VirtualArray(StoredArray):
         lows, highs = np.maximum(self.starts, corner), np.minimum(self.stops, corner + extent(box))
         for at in np.flatnonzero((lows < highs).all(axis=1)).tolist():
             placement = self.placements[at]
-            shared = tuple(map(slice, lows[at].tolist(), highs[at].tolist()))
-            goes = tuple(map(slice, (lows[at] - corner).tolist(), (highs[at] - corner).tolist()))
+            shared = tuple(map(slice, lows[at].tolist(), highs[at].tolist(), strict=True))
+            goes = tuple(
+                map(slice, (lows[at] - corner).tolist(), (highs[at] - corner).tolist(), strict=True)
+            )
             yield placement.source, placement.source_box(shared), goes
 
     def written(self, box: Box, session: Session) -> bool:

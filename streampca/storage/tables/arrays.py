@@ -55,7 +55,7 @@ def vector_matrix(vectors: pa.Array, width: int, where: str, first: int) -> np.n
 def _column_matrix(batch: pa.RecordBatch) -> np.ndarray:
     try:
         return batch.to_tensor(null_to_nan=True, row_major=False).to_numpy()
-    except (pa.ArrowTypeError, pa.ArrowNotImplementedError):  # booleans, decimals and halves
+    except pa.ArrowTypeError, pa.ArrowNotImplementedError:  # booleans, decimals and halves
         return np.array([c.cast(pa.float64(), safe=False) for c in batch.columns]).T
 
 

@@ -11,14 +11,14 @@ from ...errors import ReadError, StreamPCAError
 from ..arrays import Boundaries, Session
 from ..locations import Location, Stamp
 
-Batches = Generator[pa.RecordBatch, None, None]
+Batches = Generator[pa.RecordBatch]
 
 
 @contextmanager
 def decoding(name: str) -> Iterator[None]:
     try:
         yield
-    except (StreamPCAError, MemoryError):
+    except StreamPCAError, MemoryError:
         raise
     except (pa.ArrowException, OSError) as error:
         raise ReadError(f"{name} is truncated or damaged: {error}") from None

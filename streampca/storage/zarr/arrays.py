@@ -53,7 +53,7 @@ class _InStore(LocatedChunks):
     def locate(self, index: tuple[int, ...], session: Session) -> Stored | None:
         if not self.sharding:
             return Stored(self._file(index), 0, None, self.codecs)
-        outer, inner = zip(*map(divmod, index, self.sharding.per_shard), strict=True)
+        outer, inner = zip(*map(divmod, index, self.sharding.per_shard, strict=True), strict=True)
         shard = self._file(outer)
         recent: dict[object, np.ndarray | None] = session.keep((self, "indexes"), dict)
         try:  # one look-up, since another thread may clear it
@@ -132,7 +132,7 @@ class ZarrLibraryArray(_InStore):
         if self.file_bytes < LARGE_FILE_BYTES or not self.shape:
             return np.asarray(array[box])
         values = np.empty(extent(box), array.dtype)
-        for piece in itertools.product(*map(cut, self.grid, box)):
+        for piece in itertools.product(*map(cut, self.grid, box, strict=True)):
             pairs = zip(piece, box, strict=True)
             target = tuple(slice(p.start - b.start, p.stop - b.start) for p, b in pairs)
             values[target] = array[piece]
@@ -159,5 +159,5 @@ class ZarrLibraryArray(_InStore):
     def read_bytes(self, size: Sequence[int], threads: int) -> int:
         if self.file_bytes >= LARGE_FILE_BYTES:  # the last box is held while this one is read
             return 2 * super().read_bytes(size, threads) + 5 * self.file_bytes
-        touched = map(max, size, map(largest_step, self.grid))
+        touched = map(max, size, map(largest_step, self.grid), strict=True)
         return 5 * math.prod(touched) * self.dtype.itemsize

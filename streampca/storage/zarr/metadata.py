@@ -80,7 +80,7 @@ def dtype_of(metadata: Metadata) -> np.dtype:
     described = metadata.get("dtype", metadata.get("data_type"))
     try:
         return np.lib.format.descr_to_dtype(described) if described else np.dtype(object)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return np.dtype(object)
 
 

@@ -56,7 +56,7 @@ class ZarrNode(Node):
     @classmethod
     def at(
         cls, location: Location, file: str = "", path: str = "", documents: Sequence[str] = ()
-    ) -> "ZarrNode | None":
+    ) -> ZarrNode | None:
         """The node that one of `documents` describes; by default, that of either version."""
         for document in documents or METADATA_FILES:
             if (metadata := _read_json(location.child(document))) is not None:
@@ -127,7 +127,7 @@ class ZarrNode(Node):
 class StoreLocation(Location):
     """A key in an open zarr-python store that has no path of its own."""
 
-    store: "Store"
+    store: Store
     key: str
     portable = False
 
@@ -139,7 +139,7 @@ class StoreLocation(Location):
     def name(self) -> str:
         return f"{type(self.store).__name__}/{self.key}".rstrip("/")
 
-    def child(self, key: str) -> "StoreLocation":
+    def child(self, key: str) -> StoreLocation:
         return replace(self, key=f"{self.key}/{key}".lstrip("/"))
 
     def read(

@@ -212,7 +212,7 @@ def _iterate(job: Job, operator: _Scatter | _Gram) -> Solution:
         squares = (scaling.energy if scaled_first else scaling.squares)[scaling.active]
         rescaled = bool(options.scale) and not scaled_first
         in_range = in_float32_range(np.sqrt(squares / scaling.weight), rescaled)
-        in_range = in_range and np.isfinite(product).all()
+        in_range = in_range and bool(np.isfinite(product).all())
         if state.single and not in_range:
             state.single = False
             _begin_anew(state, state.block, rng)

@@ -164,7 +164,7 @@ def _runs(shape: Sequence[int], box: Box) -> Iterator[tuple[int, int]]:
     if not box:
         yield 0, 1
         return
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(box) - 1)]
     for index in itertools.product(*(range(part.start, part.stop) for part in box[:-1])):
         offset = sum(map(operator.mul, index, strides, strict=True))
         yield offset + box[-1].start, offset + box[-1].stop

@@ -15,6 +15,7 @@ from llvmlite.ir import IRBuilder, Value
 from numba import intp, types
 from numba.core import cgutils
 
+from ..processor import has_vnni
 from ..workspace import CACHE_LINE, Array
 from . import vectors
 from .compiling import allocating, inner
@@ -24,6 +25,8 @@ Position = tuple[int, int, int]
 
 TILE_ROWS = DOUBLES  # with three panels, this fills three quarters of the registers
 TILE_PANELS = 3
+# Without VNNI a product needs a register before it is added, and AVX2 then has one too few.
+INTEGER_PANELS = 2 if VECTOR_BYTES == 32 and not has_vnni() else TILE_PANELS
 LEVEL_2_BYTES = 400_000
 
 
@@ -82,9 +85,9 @@ _add_tile_1, _add_tile_2, _add_tile_3 = (_tile_adder(width + 1) for width in ran
 
 
 @inner
-def _tile_width(panels_left: int) -> int:
+def _tile_width(panels_left: int, most: int) -> int:
     """Four panels are done as two and two, since a tile of one panel wastes loads."""
-    return min(panels_left, 2 if panels_left == TILE_PANELS + 1 else TILE_PANELS)
+    return min(panels_left, 2 if panels_left == TILE_PANELS + 1 else most)
 
 
 @inner
@@ -139,7 +142,8 @@ def add_triangle(
     panels, capacity, _ = packed.shape
     lanes = VECTOR_BYTES // packed.itemsize
     step = capacity * lanes
-    group = LEVEL_2_BYTES // (capacity * VECTOR_BYTES * TILE_PANELS) * TILE_PANELS
+    most = TILE_PANELS if steps is None else INTEGER_PANELS
+    group = LEVEL_2_BYTES // (capacity * VECTOR_BYTES * most) * most
     edge = _edge()
     for first in range(0, panels, group):
         last = min(panels, first + group)
@@ -147,7 +151,7 @@ def add_triangle(
             left = (row // lanes * step + row % lanes, 1, lanes)
             panel = max(first, row // lanes)
             while panel < last:
-                width = _tile_width(last - panel)
+                width = _tile_width(last - panel, most)
                 corner, right = (row, panel * lanes), (panel * step, step, lanes)
                 _add_tile(out, corner, width, packed, left, packed, right, depth, steps, edge)
                 panel += width
@@ -161,7 +165,7 @@ def add_product(out: Array, left: Array, steps: tuple[int, int], right: Array, d
     edge = _edge()
     panel = 0
     while panel < panels:
-        width = _tile_width(panels - panel)
+        width = _tile_width(panels - panel, TILE_PANELS)
         right_at = (panel * lanes, lanes, right.shape[1])
         for row in range(0, len(out), TILE_ROWS):
             corner, left_at = (row, panel * lanes), (row * steps[0], steps[0], steps[1])

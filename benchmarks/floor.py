@@ -34,7 +34,7 @@ class Discard:
     finish = merge = update
 
 
-@njit(nogil=True, cache=True)
+@njit(nogil=True)  # a cache would not notice a change in the tiles
 def _repeat_tiles(out, packed, depth, steps, repeats):
     for _ in range(repeats):
         add_triangle(out, packed, depth, steps, 0, 1)

@@ -2,14 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: test demo bench
+.PHONY: test lint pytest demo bench
 
-# One BLAS thread for each of the two test processes, or they spin against each other.
 test: $(VENV)/has-test
+	$(MAKE) --no-print-directory -j2 lint pytest
+
+lint: $(VENV)/has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# One BLAS thread for each of the two test processes, or they spin against each other.
+pytest: $(VENV)/has-test
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 demo: $(VENV)/has-core

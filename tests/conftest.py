@@ -1,4 +1,3 @@
-import gc
 import signal
 
 import pytest
@@ -32,7 +31,3 @@ def as_large_job(monkeypatch):
 def both_routes(request):
     if request.param == "large job":
         request.getfixturevalue("as_large_job")
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or every collection walks through all that the tests import

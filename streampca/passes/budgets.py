@@ -28,6 +28,7 @@ COMPILED_WORK = 0.4
 PARALLEL_WORK = 0.015
 NUMBA_BYTES = 100 * MB  # an import, but one that would dwarf a tight ceiling
 LARGE_STATE = 16 * MB
+CACHE_COST = 1.2  # for each byte kept, since malloc cannot return what was freed between them
 MERGE_SECONDS = 2e-8  # of work for each byte of state, below which another lane does not pay
 
 
@@ -243,8 +244,8 @@ def with_cache(budget: Budget, scan: RowScan, machine: Machine) -> Budget:
     compressed = source.seconds_per_pass > 4e-10 * size
     sparse_file = source.sparse and source.portable
     costly = compressed or sparse_file or source.remote or scan.steps.preprocess
-    spare = int(0.9 * (machine.memory - budget.memory)) - NUMBA_BYTES * budget.compiled
-    room = min(int(1.2 * size), spare)
+    spare = machine.memory - budget.memory - NUMBA_BYTES * budget.compiled
+    room = min(int(1.2 * size), int(spare / CACHE_COST))
     if not costly or room < size / 20:
         return budget
-    return replace(budget, cache_bytes=room, memory=budget.memory + room)
+    return replace(budget, cache_bytes=room, memory=budget.memory + int(CACHE_COST * room))

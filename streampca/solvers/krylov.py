@@ -12,7 +12,7 @@ import numpy as np
 from ..kernels import dense
 from ..kernels.eigen import Ritz, Subspace, orthonormal
 from ..kernels.workspace import quiet
-from ..passes.budgets import too_little_memory
+from ..passes.budgets import CACHE_COST, too_little_memory
 from ..storage.parts import Limits
 from ..summaries.accumulator import Accumulator
 from ..summaries.audit import in_float32_range
@@ -156,7 +156,7 @@ def _grow(job: Job, state: State, count: int) -> None:
     """Make room for a share of the variance that takes more components than were planned for."""
     old, width = state.subspace, state.subspace.basis.shape[1]
     capacity = min(width, 3 * count + 2 * len(state.block))
-    needed = job.estimate.memory - job.estimate.budget.cache_bytes
+    needed = job.estimate.memory - int(CACHE_COST * job.estimate.budget.cache_bytes)
     needed += 8 * (width + 3 * capacity) * capacity + 24 * job.problem.width * count
     if needed > job.problem.machine.memory:
         what = f"explaining {job.options.share} of the variance, with {count} or more components,"

@@ -68,11 +68,11 @@ def _estimate(problem: Problem, block: int, capacity: int) -> Estimate:
     budget = problem.budget(demand, "krylov")
     if problem.source.parts and not machine.client:  # each span's result is a whole block
         budget = replace(budget, spans=budget.lanes)
-    memory = demand.peak(budget)
-    spare = replace(machine, memory=machine.memory - (memory - budget.memory))
+    beyond_pass = demand.peak(budget) - budget.memory
+    spare = replace(machine, memory=machine.memory - beyond_pass)
     budget, decodes = with_cache(budget, problem.scan, spare), decodings(problem.scan, budget)
     steps = EXPECTED_STEPS + needs_survey(problem)
-    seconds, memory = _seconds(problem, block, capacity, budget), memory + budget.cache_bytes
+    seconds, memory = _seconds(problem, block, capacity, budget), budget.memory + beyond_pass
     return Estimate("krylov", budget, steps * decodes, seconds, memory, (block, capacity), steps)
 
 
